@@ -1,0 +1,63 @@
+"""Sets of drives. Seeds are dealt so that the held-out towns are in no other set."""
+
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+
+from magicbev.data.simulator.drive import IMAGE_SIZE, Drive
+from magicbev.errors import InputError
+from magicbev.scene import Clip, Rig, Scene, frames
+from magicbev.scene.scene import Lazy
+
+HELD_OUT_SEEDS = range(48)
+HELD_OUT_FRAMES = 20
+INTERVAL = 0.5
+"""Seconds between frames, as between nuScenes' keyframes."""
+MAX_FRAMES = 80  # by then the ego car is at the edge of its town
+MAX_CLIPS = 10**5
+_TRAINING, _SIMULATE = 10**9, 10**10  # the first seed of each
+
+
+def held_out(clips: int = len(HELD_OUT_SEEDS)) -> list[Clip]:
+    """The first `clips` clips of the frozen set on which every simulator figure is measured."""
+    if not 1 <= clips <= len(HELD_OUT_SEEDS):
+        raise InputError(f"The held-out set has {len(HELD_OUT_SEEDS)} clips: ask for sim:1 to sim:{len(HELD_OUT_SEEDS)}.")
+    return [_clip(f"held-out-{seed:02}", seed, HELD_OUT_FRAMES) for seed in HELD_OUT_SEEDS[:clips]]
+
+
+def simulate(clips: int, frame_count: int, seed: int) -> list[Clip]:
+    """New clips. No two values of `seed` share a town, and none has a held-out one."""
+    if not (1 <= clips <= MAX_CLIPS and 1 <= frame_count <= MAX_FRAMES and seed >= 0):
+        raise InputError(f"Ask for 1 to {MAX_CLIPS} clips of 1 to {MAX_FRAMES} frames, with a seed of 0 or more.")
+    return [_clip(f"sim-{seed}-{i:05}", _SIMULATE + seed * MAX_CLIPS + i, frame_count) for i in range(clips)]
+
+
+def training_scene(index: int, size: tuple[int, int] = IMAGE_SIZE) -> Scene:
+    """One moment in a town of its own, seen by six cameras that are more or less like nuScenes'."""
+    rng = np.random.default_rng([_TRAINING, index])
+    return Drive(_TRAINING + index, _varied_rig(rng, size)).scene(rng.uniform(0, 7))
+
+
+def _clip(name: str, seed: int, frame_count: int) -> Clip:
+    return Clip(name, Lazy(partial(_frame, seed), range(frame_count)))
+
+
+_drive = lru_cache(maxsize=2)(Drive)
+
+
+def _frame(seed: int, index: int) -> Scene:
+    return _drive(seed).scene(index * INTERVAL)
+
+
+def _varied_rig(rng: np.random.Generator, size: tuple[int, int]) -> Rig:
+    rig, spread = Rig.nuscenes().cropped(size), rng.choice([0.1, 1.0], p=[0.55, 0.45])
+    views = len(rig)
+    # Turned about the camera's own axes: z is roll, y is yaw and x is pitch.
+    angles = spread * np.radians(rng.normal(0, [1, 4, 2.5], (views, 3)) + [0, rng.uniform(-20, 20), 0])
+    poses = rig.ego_from_camera @ frames.pose(np.zeros(3), frames.rotation_from_angles(angles))
+    poses[:, :3, 3] += spread * (rng.normal(0, 0.08, (views, 3)) + [0, 0, rng.uniform(-0.35, 0.8)])
+    intrinsics = rig.intrinsics.copy()
+    intrinsics[:, [0, 1], [0, 1]] *= np.exp(spread * rng.uniform(-0.45, 0.2, (views, 1)))
+    intrinsics[:, :2, 2] += rng.normal(0, 0.015 * size[0], (views, 2))
+    return replace(rig, intrinsics=intrinsics, ego_from_camera=poses)

@@ -1,0 +1,146 @@
+"""The scene: one moment's layout, rig and prompt. A clip is scenes in a row."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import numpy as np
+from PIL import Image
+
+from magicbev.errors import InputError
+from magicbev.scene import frames
+from magicbev.scene.bev_map import BevMap
+from magicbev.scene.boxes import Boxes
+from magicbev.scene.rig import Rig
+from magicbev.scene.schema import MapSpec, SceneSpec
+from magicbev.storage import read_typed, validate
+
+if TYPE_CHECKING:
+    from magicbev.scene.raycast import Solids
+
+T = TypeVar("T")
+
+
+class Recording(ABC):
+    """What the sensors saw at one moment, read or rendered only when asked for."""
+
+    @abstractmethod
+    def images(self) -> list[Image.Image]:
+        """One RGB image per camera, of the rig's sizes."""
+
+    @abstractmethod
+    def lidar(self) -> np.ndarray | None:
+        """(N, 5) float32 x, y, z, intensity and ring in the LiDAR's frame, or None where there is no sweep."""
+
+    def occluders(self) -> "Solids | None":
+        """What hides boxes without being one, such as buildings, where that is known."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """One immutable moment. `prompt`, `bev_map`, `boxes` and `rig` take whatever the pipeline takes."""
+
+    prompt: str = ""
+    bev_map: BevMap = None  # type: ignore[assignment]
+    """None is a plain straight road, a name is a road template, and a bare array is MagicDrive's raster."""
+    boxes: Boxes = field(default_factory=Boxes)
+    rig: Rig = field(default_factory=Rig.nuscenes)
+    world_from_ego: np.ndarray = field(default_factory=lambda: np.eye(4))
+    """The reference pose, at the LiDAR's timestamp."""
+    world_from_exposures: np.ndarray | None = None
+    """(V, 4, 4) the ego's pose when each camera fired, if that is not the reference pose."""
+    timestamp: float = 0
+    """In microseconds."""
+    token: str = ""
+    location: str = ""
+    """The name of the dataset's map."""
+    ignored: Boxes = field(default_factory=Boxes)
+    """A dataset's annotations outside the ten classes."""
+    can_bus: dict[str, np.ndarray] | None = None
+    """The nearest CAN bus pose message: `pos`, `orientation`, `vel`, `accel` and `rotation_rate`."""
+    recording: Recording | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.prompt, str):
+            raise InputError(f"A prompt must be text, got {type(self.prompt).__name__}.")
+        rig = self.rig if isinstance(self.rig, Rig) else Rig.from_cameras(self.rig)
+        bev_map: Any = "straight" if self.bev_map is None else self.bev_map
+        if not isinstance(bev_map, BevMap):
+            bev_map = BevMap.template(bev_map) if isinstance(bev_map, str) else BevMap.from_magicdrive(bev_map, rig)
+        object.__setattr__(self, "rig", rig)
+        object.__setattr__(self, "bev_map", bev_map)
+        object.__setattr__(self, "boxes", Boxes.from_list(self.boxes))
+        object.__setattr__(self, "world_from_ego", frames.checked_poses(self.world_from_ego, "world_from_ego"))
+
+    @cached_property
+    def cameras(self) -> Rig:
+        """The rig with each camera where it was when it fired. Project with this one."""
+        if self.world_from_exposures is None:
+            return self.rig
+        ego_from_exposures = np.linalg.inv(self.world_from_ego) @ self.world_from_exposures
+        return replace(self.rig, ego_from_camera=ego_from_exposures @ self.rig.ego_from_camera)
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> "Scene":
+        """Read a YAML or JSON scene file."""
+        path = Path(path)
+        content = read_typed(path)
+        if not isinstance(content, dict):
+            raise InputError(f"{path} is not a scene file. It should hold the keys prompt and boxes.")
+        spec = validate(SceneSpec, content, path)
+        try:
+            rig = Rig.from_cameras(spec.rig) if spec.rig else Rig.nuscenes()
+            return cls(spec.prompt, _load_map(spec.map, path.parent), Boxes.from_list(spec.boxes), rig)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+def _load_map(spec: MapSpec | None, folder: Path) -> Any:
+    if spec is None or spec.template is not None:
+        return spec and spec.template
+    if spec.raster is None:
+        return BevMap.from_shapes(spec.shapes or {})
+    try:
+        return np.load(folder / spec.raster, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"map.raster must name a .npy file: {error}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """Consecutive scenes of one drive. A box keeps its `notes["track"]` from one to the next."""
+
+    name: str
+    frames: Sequence[Scene]
+    token: str = ""
+    log: dict[str, str] = field(default_factory=dict)
+    """The dataset's record of the drive, if the clip is from one."""
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, index: int) -> Scene:
+        return self.frames[index]
+
+
+class Lazy(Sequence[T]):
+    """A sequence whose items are made when they are asked for, so that a long one costs no memory."""
+
+    def __init__(self, make: Callable[[int], T], indices: Sequence[int]) -> None:
+        self._make, self._indices = make, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Lazy[T]": ...
+    def __getitem__(self, index: int | slice) -> "T | Lazy[T]":
+        if isinstance(index, slice):
+            return Lazy(self._make, self._indices[index])
+        return self._make(self._indices[index])

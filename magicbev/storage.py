@@ -1,0 +1,110 @@
+"""Files: reading what people type, and writing so that nothing is ever left half done."""
+
+import hashlib
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+import yaml
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
+
+from magicbev.errors import InputError, unknown
+
+ASSETS = Path(__file__).parent / "assets"
+MAX_TYPED_BYTES = 4 * 2**20
+
+T = TypeVar("T")
+
+
+class Spec(BaseModel):
+    """Typed input. A misspelt key is an error, and a key left empty takes its default."""
+
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        for key in value.keys() - cls.model_fields.keys():
+            raise unknown("key", key, cls.model_fields)
+        return {key: item for key, item in value.items() if item is not None}
+
+
+def validate(kind: type[T], value: Any, source: object) -> T:
+    """`value` as a `kind`, or an error that names `source`, the first wrong field and the cause."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+        cause = first["msg"].removeprefix("Value error, ").rstrip(".")
+        if isinstance(first["input"], str | int | float) and first["type"] != "value_error":
+            cause += f", got {first['input']!r:.60}"
+        raise InputError(": ".join(filter(None, [str(source), field.lstrip("."), cause])) + ".") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_typed(path: Path) -> Any:
+    """The content of a YAML or JSON file."""
+    try:
+        if path.stat().st_size > MAX_TYPED_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_TYPED_BYTES // 2**20} MiB.")
+        data = path.read_bytes()
+        return json.loads(data) if path.suffix.lower() == ".json" else yaml.load(data, _Loader)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid UTF-8 YAML or JSON: {' '.join(str(error).split())}") from None
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A path beside `path` to write a file or folder to. It takes `path`'s name only if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+    try:
+        yield aside
+        aside.replace(path)
+    finally:
+        if aside.is_dir():
+            shutil.rmtree(aside)
+        aside.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, indent: int | None = None) -> None:
+    """Write `value` whole, or not at all."""
+    with atomic(path) as aside:
+        aside.write_text(json.dumps(value, indent=indent))
+
+
+def require_empty(folder: Path) -> None:
+    """Refuse to write where something already is."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty. Choose another --out, or remove it first.")
+
+
+def digest(*parts: object) -> str:
+    """32 hex digits that stand for `parts`, the same on every machine."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def cache_folder() -> Path:
+    """Where rebuildable files go: `magicbev` in the user's cache folder."""
+    return platformdirs.user_cache_path("magicbev")

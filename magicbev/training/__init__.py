@@ -1,0 +1,1 @@
+"""One accelerate loop, and a small task for each model."""
