@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -14,3 +15,9 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     close = get_close_matches(str(name), known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Refuse to go on without the package of the same name that an extra installs."""
+    if find_spec(extra) is None:
+        raise InputError(f"{purpose} needs the {extra} extra. In magicbev's folder, run: pip install '.[{extra}]'")

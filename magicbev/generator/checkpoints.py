@@ -1,4 +1,103 @@
-def build(c,a,n): return c(**a)
-def load_autoencoder(p):
-    from diffusers import AutoencoderKL
-    return AutoencoderKL.from_pretrained(p,subfolder="vae")
+"""Loading a pipeline's components, strictly. A class named in a file is matched, never imported."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+from diffusers import AutoencoderKL, SchedulerMixin
+from safetensors import SafetensorError
+from transformers import CLIPTextModel, CLIPTokenizer, PreTrainedTokenizerFast
+from transformers.utils import logging as transformers_logging
+
+from magicbev.errors import InputError, unknown
+from magicbev.generator import hub
+from magicbev.generator.controlnet import BevControlNet
+from magicbev.generator.info import FORMAT_VERSION
+from magicbev.generator.unet import MultiViewUNet
+
+MODELS = {"vae": AutoencoderKL, "text_encoder": CLIPTextModel, "unet": MultiViewUNet, "controlnet": BevControlNet}
+COMPONENTS = (*MODELS, "tokenizer", "scheduler")
+FILES = ("*.json", "*.txt", "*.safetensors", "*unet/*.bin", "*controlnet/*.bin", "hydra/*.yaml")
+"""What a checkpoint of ours or of MagicDrive's may need from the hub. Optimiser states are not among them."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A checkpoint's configuration file."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Download or copy the checkpoint again.") from None
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    """The record of one of our pipelines."""
+    index = read_json(folder / "model_index.json")
+    if "info" not in index:
+        raise InputError(f"{folder} holds a {index.get('_class_name')}, not a magicbev or MagicDrive checkpoint.")
+    if index["info"]["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{folder} was saved by a newer magicbev. Upgrade to open it.")
+    return index["info"]
+
+
+def load_component(folder: Path, name: str, **options: Any) -> Any:
+    """One of `COMPONENTS` from its subfolder. `options` are for the models."""
+    path = folder / name
+    if not path.is_dir():
+        raise InputError(f"{folder} has no {name}/ folder. Download or copy the checkpoint again.")
+    try:
+        if name == "scheduler":
+            return _scheduler(read_json(path / "scheduler_config.json"))
+        if name == "tokenizer":
+            is_clip = read_json(path / "tokenizer_config.json").get("tokenizer_class", "").startswith("CLIP")
+            return (CLIPTokenizer if is_clip else PreTrainedTokenizerFast).from_pretrained(path)
+        return _model(MODELS[name], path, options)
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise InputError(f"Cannot load {path}: {' '.join(str(error).split())[:400]}") from error
+
+
+def load_autoencoder(name: str) -> AutoencoderKL:
+    """The autoencoder of `builtin`, a folder or a hub id, in float32."""
+    return load_component(hub.locate(name, ["vae/*.json", "vae/*.safetensors"]), "vae").float()
+
+
+def require_match(source: object, missing: Iterable[str], unexpected: Iterable[str]) -> None:
+    """Refuse weights that do not fill their model exactly, where the libraries only warn."""
+    faults = [
+        f"{len(keys)} {kind} ({', '.join(keys[:4])}{', ...' * (len(keys) > 4)})"
+        for kind, keys in (("missing", sorted(missing)), ("unexpected", sorted(unexpected)))
+        if keys
+    ]
+    if faults:
+        raise InputError(f"The weights in {source} do not fit their config.json. Tensors: {' and '.join(faults)}.")
+
+
+def build(kind: Callable[..., Any], arguments: dict[str, Any], section: str) -> Any:
+    """A new model from a recipe's section, in which an unknown key is an error."""
+    known = inspect.signature(kind).parameters
+    for key in arguments.keys() - known:
+        raise unknown(f"key of {section}", key, known)
+    return kind(**arguments)
+
+
+def _model(kind: Any, path: Path, options: dict[str, Any]) -> Any:
+    had_bar = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        model, report = kind.from_pretrained(path, output_loading_info=True, use_safetensors=True, **options)
+    finally:
+        if had_bar:
+            transformers_logging.enable_progress_bar()
+    require_match(path, report["missing_keys"], report["unexpected_keys"])
+    return model
+
+
+def _scheduler(config: dict[str, Any]) -> SchedulerMixin:
+    names = [name for name in dir(diffusers) if name.endswith("Scheduler")]
+    if config.get("_class_name") not in names:
+        raise unknown("scheduler", config.get("_class_name"), names)
+    return getattr(diffusers, config["_class_name"]).from_config(config)

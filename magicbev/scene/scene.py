@@ -84,6 +84,12 @@ class Scene:
         ego_from_exposures = np.linalg.inv(self.world_from_ego) @ self.world_from_exposures
         return replace(self.rig, ego_from_camera=ego_from_exposures @ self.rig.ego_from_camera)
 
+    def images(self) -> list[Image.Image]:
+        """What each camera recorded, for a scene from a dataset or the simulator."""
+        if self.recording is None:
+            raise InputError("This scene is only a layout, and has no images. Draw them with the pipeline.")
+        return self.recording.images()
+
     @classmethod
     def from_file(cls, path: str | Path) -> "Scene":
         """Read a YAML or JSON scene file."""

@@ -9,6 +9,7 @@ from magicbev.scene import frames
 from magicbev.scene.boxes import UNMEASURED, Boxes
 from magicbev.scene.raycast import Rays, Solids, cast
 from magicbev.scene.rig import Rig
+from magicbev.scene.scene import Scene
 
 # nuScenes' LiDAR: 32 rings of 1,084 shots.
 _ELEVATIONS = np.radians(np.linspace(-30.67, 10.67, 32))
@@ -59,15 +60,17 @@ def count_points(boxes: Boxes, points: np.ndarray) -> np.ndarray:
     return np.array(counts, dtype=int)
 
 
-def measured(boxes: Boxes, cameras: Rig, lidar: np.ndarray, occluders: Solids | None = None) -> Boxes:
-    """The boxes, with a point count and a visibility level for those that have none.
+def measured(scene: Scene, lidar: np.ndarray | None) -> Boxes:
+    """The scene's boxes, with a point count and a visibility level for those that have none.
 
     A box that a camera sees gets at least one point, because the nuScenes devkit silently drops a box without any.
     """
+    boxes, cameras = scene.boxes, scene.cameras
     new = boxes.notes["lidar_points"] == UNMEASURED
     if not new.any():
         return boxes
-    shares = visible_shares(boxes, cameras, occluders)
+    shares = visible_shares(boxes, cameras, scene.recording.occluders() if scene.recording else None)
+    lidar = sweep(cameras, Solids.cuboids(boxes)) if lidar is None else lidar
     counts = count_points(boxes, frames.transform(cameras.ego_from_lidar, lidar[:, :3]))
     notes = boxes.notes.copy()
     notes["lidar_points"][new] = np.maximum(counts, shares > 0)[new]

@@ -30,13 +30,12 @@ class AutoencoderTask(Task):
 
     def _prepare(self, index: int) -> dict[str, Tensor]:
         scene = simulator.training_scene(index, self.recipe.image_size)
-        assert scene.recording is not None
         owner = cast(Rays.from_rig(scene.rig, self.recipe.image_size), Solids.cuboids(scene.boxes)).solid
         # One pixel of each object in view, so that a distant cone is picked as often as a near bus.
         pixels = (owner >= 0).nonzero()
         anchors = [(own := pixels[owner[owner >= 0] == box])[len(own) // 2] for box in owner.unique()[1:]]
         return {
-            "images": torch.from_numpy(np.stack(scene.recording.images())),
+            "images": torch.from_numpy(np.stack(scene.images())),
             "objects": owner >= 0,
             "anchors": torch.stack(anchors) if anchors else pixels[:0],
         }

@@ -1,0 +1,5 @@
+"""`python -m magicbev`."""
+
+from magicbev.cli.main import main
+
+main()

@@ -1,0 +1,169 @@
+"""Attention within a view, to the layout's tokens, and to neighbouring views.
+
+Views of all scenes are the rows of one batch, in the order (scene, view).
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from diffusers.models.attention import AttentionModuleMixin, FeedForward
+from diffusers.models.attention_dispatch import dispatch_attention_fn
+from torch import Tensor, nn
+
+from magicbev.errors import unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What the transformer blocks read besides the image. It stays the same through all denoising steps."""
+
+    tokens: Tensor
+    """(R, L, C) camera, text and box tokens."""
+    views: int
+    neighbours: Tensor
+    """(R, 2) the rows to the left and to the right."""
+    token_mask: Tensor | None = None
+    """(R, L), false for filler. None when there is none, which leaves the fastest kernels free to run."""
+    neighbour_mask: Tensor | None = None
+    """(R, 2), false where an open rig has no neighbour. None when every view has both."""
+    projected: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """Each layer's keys and values of `tokens`, once it has made them."""
+
+    @classmethod
+    def of(cls, tokens: Tensor, neighbours: Tensor, attended: Tensor | None = None) -> "Context":
+        """From each scene's neighbouring views (B, V, 2), negative for none, and the tokens to attend to (R, L)."""
+        scenes, views, _ = neighbours.shape
+        first_rows = views * torch.arange(scenes, device=neighbours.device)[:, None, None]
+        rows, present = (first_rows + neighbours.clamp(min=0)).flatten(0, 1), (neighbours >= 0).flatten(0, 1)
+        masks = (None if mask is None or mask.all() else mask.to(tokens.device) for mask in (attended, present))
+        return cls(tokens, views, rows.to(tokens.device), *masks)
+
+
+class SelfAttnProcessor:
+    """Each view attends to itself."""
+
+    _attention_backend = None
+
+    def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
+        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)))
+
+    def attend(self, attn: "Attention", query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Attention over (R, tokens, C) tensors, with an optional mask (R, keys)."""
+        heads = (tensor.unflatten(-1, (attn.heads, -1)) for tensor in (query, key, value))
+        mask = None if mask is None else mask[:, None, None]
+        return dispatch_attention_fn(*heads, attn_mask=mask, backend=self._attention_backend).flatten(2)
+
+
+class ContextAttnProcessor(SelfAttnProcessor):
+    """Each view attends to its context, whose keys and values are projected once for all steps."""
+
+    def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
+        projected = context.projected.get(attn) or (attn.to_k(context.tokens), attn.to_v(context.tokens))
+        if not torch.is_grad_enabled():
+            context.projected[attn] = projected
+        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), *projected, context.token_mask))
+
+
+class AddNeighboursAttnProcessor(SelfAttnProcessor):
+    """Each view attends to its left and its right neighbour apart, and the results are added."""
+
+    def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
+        query, key, value = attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)
+        left, right = (self.attend(attn, query, key[rows], value[rows]) for rows in context.neighbours.unbind(dim=1))
+        if context.neighbour_mask is not None:
+            left, right = left * context.neighbour_mask[:, :1, None], right * context.neighbour_mask[:, 1:, None]
+        # Projecting each side apart, as MagicDrive does, counts the bias twice. So does this, in half the work.
+        return 2 * attn.to_out[0]((left + right) / 2)
+
+
+class ConcatNeighboursAttnProcessor(SelfAttnProcessor):
+    """Each view attends to both neighbours under one softmax."""
+
+    def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
+        key, value = (layer(hidden)[context.neighbours].flatten(1, 2) for layer in (attn.to_k, attn.to_v))
+        if context.neighbour_mask is None:
+            return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value))
+        # A softmax over nothing is NaN, so a view without neighbours attends to anything and drops the result.
+        alone = ~context.neighbour_mask.any(dim=1, keepdim=True)
+        mask = (context.neighbour_mask | alone).repeat_interleave(hidden.shape[1], dim=1)
+        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, mask) * ~alone[..., None])
+
+
+class AllViewsAttnProcessor(SelfAttnProcessor):
+    """All views of a scene attend to each other."""
+
+    def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
+        scenes = hidden.unflatten(0, (-1, context.views)).flatten(1, 2)
+        return super().__call__(attn, scenes, context).reshape(hidden.shape)
+
+
+class Attention(nn.Module, AttentionModuleMixin):
+    """The projections of one attention layer, under Stable Diffusion's names. The processor says who attends to whom."""
+
+    _supports_qkv_fusion = False
+
+    def __init__(self, width: int, heads: int, processor: SelfAttnProcessor, source_width: int | None = None) -> None:
+        super().__init__()
+        self.heads = heads
+        self.to_q = nn.Linear(width, width, bias=False)
+        self.to_k = nn.Linear(source_width or width, width, bias=False)
+        self.to_v = nn.Linear(source_width or width, width, bias=False)
+        self.to_out = nn.ModuleList([nn.Linear(width, width)])
+        self.set_processor(processor)
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        return self.processor(self, hidden, context)
+
+
+class _Gate(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.zeros(width))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden * self.alpha.tanh()
+
+
+def zeroed(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+    """The layer with all weights zero, so that adding it to a trained model changes nothing at first."""
+    for weight in layer.parameters():
+        nn.init.zeros_(weight)
+    return layer
+
+
+NEIGHBOUR_PROCESSORS = {
+    "add": AddNeighboursAttnProcessor,
+    "concat": ConcatNeighboursAttnProcessor,
+    "self": AllViewsAttnProcessor,
+}
+CONNECTORS = {"zero_linear": lambda width: zeroed(nn.Linear(width, width)), "gated": _Gate, "none": nn.Identity}
+
+
+class ViewBlock(nn.Module):
+    """Stable Diffusion's transformer block, with optional attention across views before its feed-forward."""
+
+    def __init__(self, width: int, heads: int, context_width: int, neighbours: str | None, connector: str) -> None:
+        super().__init__()
+        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
+        self.attn1 = Attention(width, heads, SelfAttnProcessor())
+        self.attn2 = Attention(width, heads, ContextAttnProcessor(), context_width)
+        self.ff = FeedForward(width, activation_fn="geglu")
+        self.neighbour_attn = None
+        if neighbours is not None:
+            if neighbours not in NEIGHBOUR_PROCESSORS:
+                raise unknown("neighbour attention", neighbours, NEIGHBOUR_PROCESSORS)
+            if connector not in CONNECTORS:
+                raise unknown("connector", connector, CONNECTORS)
+            self.neighbour_norm = nn.LayerNorm(width)
+            self.neighbour_attn = Attention(width, heads, NEIGHBOUR_PROCESSORS[neighbours]())
+            self.connector = CONNECTORS[connector](width)
+
+    def forward(self, hidden: Tensor, attention_mask: None, encoder_hidden_states: Context, *_: Any, **__: Any) -> Tensor:
+        """Called by diffusers' `Transformer2DModel`, which hands the context through untouched."""
+        context = encoder_hidden_states
+        hidden = hidden + self.attn1(self.norm1(hidden), context)
+        hidden = hidden + self.attn2(self.norm2(hidden), context)
+        if self.neighbour_attn is not None:
+            hidden = hidden + self.connector(self.neighbour_attn(self.neighbour_norm(hidden), context))
+        return hidden + self.ff(self.norm3(hidden))

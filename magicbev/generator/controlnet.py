@@ -1,0 +1,89 @@
+"""The BEV ControlNet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from diffusers.configuration_utils import register_to_config
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from torch import Tensor, nn
+from torch.nn import functional
+
+from magicbev.errors import InputError, unknown
+from magicbev.generator.attention import Context, zeroed
+from magicbev.generator.encoders import BoxEncoder, CameraEncoder, GeometryEncoder, MapEncoder
+from magicbev.generator.layout import Layout, Slot
+from magicbev.generator.trunk import SD_ATTENTION_LEVELS, SD_WIDTHS, Trunk
+
+
+@dataclass(frozen=True, eq=False)
+class Conditioning:
+    """An encoded layout and prompt: all that does not change between denoising steps."""
+
+    context: Context
+    hint: Tensor
+    """(R, C, h, w), added to the ControlNet's first feature map."""
+
+
+class BevControlNet(Trunk):
+    """Turns a layout into the tokens that both networks attend to, and into residuals for the UNet.
+
+    Args:
+        convention: `ego`, or `magicdrive` for the layouts that published weights were trained on.
+        map_cells: cells to a side of the 100 m raster.
+        map_pooled_size: the latent's size, for a map encoder that pools to it.
+        geometry_channels: widths of the geometry input's encoder, or None for a model without that input.
+    """
+
+    @register_to_config
+    def __init__(
+        self,
+        latent_channels: int = 4,
+        block_out_channels: Sequence[int] = SD_WIDTHS,
+        attention_levels: Sequence[int] = SD_ATTENTION_LEVELS,
+        layers_per_block: int = 2,
+        num_attention_heads: int = 8,
+        cross_attention_dim: int = 768,
+        norm_num_groups: int = 32,
+        convention: str = "ego",
+        class_token_dim: int = 768,
+        box_channels: Sequence[int] = (768, 512, 512),
+        map_cells: int = 200,
+        map_channels: Sequence[int] = (16, 32, 96, 256),
+        map_pooled_size: Sequence[int] | None = None,
+        geometry_channels: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__()
+        if convention not in (conventions := ("ego", "magicdrive")):
+            raise unknown("layout convention", convention, conventions)
+        self.build_trunk()
+        self.use_view_blocks()
+        width = block_out_channels[0]
+        self.camera_encoder = CameraEncoder(cross_attention_dim, round_to_half=convention == "magicdrive")
+        self.box_encoder = BoxEncoder(class_token_dim, box_channels, cross_attention_dim)
+        self.map_encoder = MapEncoder(map_channels, width, map_pooled_size)
+        self.geometry_encoder = GeometryEncoder(geometry_channels, width) if geometry_channels else None
+        # Each level's layers, then its downsampler; in the last level the mid block takes the downsampler's place.
+        widths = [width, *(each for each in block_out_channels for _ in range(layers_per_block + 1))]
+        self.output_convs = nn.ModuleList(zeroed(nn.Conv2d(each, each, 1)) for each in widths)
+
+    @apply_forward_hook
+    def encode(self, layout: Layout, text: Tensor) -> Conditioning:
+        """Encode a layout with its scenes' text embeddings (B, T, C), whose device and type it takes."""
+        views, device = layout.cameras.shape[1], text.device
+        camera = self.camera_encoder(layout.cameras.to(device), layout.null_cameras.to(device))
+        boxes = self.box_encoder(layout.corners.to(device), layout.labels.to(device), layout.slots.to(device) == Slot.BOX)
+        tokens = torch.cat([camera[:, :, None], text[:, None].expand(-1, views, -1, -1), boxes], dim=2)
+        attended = functional.pad(layout.slots != Slot.FILLER, (1 + text.shape[1], 0), value=True)
+
+        hint = self.map_encoder(layout.maps.to(text)).repeat_interleave(views, dim=0)
+        if self.geometry_encoder is not None:
+            if layout.projections is None or layout.rays is None:
+                raise InputError("This model has the geometry input, so its layouts need projections and rays.")
+            hint = hint + self.geometry_encoder(*(t.flatten(0, 1).to(text) for t in (layout.projections, layout.rays)))
+        return Conditioning(Context.of(tokens.flatten(0, 1), layout.neighbours, attended.flatten(0, 1)), hint)
+
+    def forward(self, sample: Tensor, timestep: Tensor, conditioning: Conditioning) -> list[Tensor]:
+        """A residual for each of the UNet's skip connections, then one for its mid block."""
+        features, _ = self.descend(self.conv_in(sample) + conditioning.hint, timestep, conditioning.context)
+        return [conv(feature) for conv, feature in zip(self.output_convs, features, strict=True)]

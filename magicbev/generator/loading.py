@@ -1,0 +1,56 @@
+"""What `from_pretrained` does: find a checkpoint, tell whose it is, and load each component."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from magicbev.errors import InputError, unknown
+from magicbev.generator import checkpoints, hub, magicdrive
+
+
+def load(
+    name: str | Path,
+    *,
+    device_map: str | torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    torch_dtype: torch.dtype | None = None,
+    base_model: str | Path | None = None,
+    variant: str | None = None,
+    use_safetensors: bool | None = None,
+    **options: Any,
+) -> tuple[dict[str, Any], torch.device]:
+    """The pipeline's arguments, and the device to put it on. `torch_dtype` and `use_safetensors` are diffusers' names."""
+    for key in options.keys() - {*hub.HUB_OPTIONS, *checkpoints.COMPONENTS}:
+        raise unknown("argument", key, ("device_map", "dtype", "base_model", *hub.HUB_OPTIONS, *checkpoints.COMPONENTS))
+    try:
+        device = torch.device(device_map or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"Cannot use the device {device_map!r}. Try cpu or cuda. ({str(error)[:120]})") from None
+    dtype = dtype or torch_dtype or (torch.float16 if device.type == "cuda" else torch.float32)
+    hub_options = {key: options.pop(key) for key in hub.HUB_OPTIONS if key in options}
+    folder = hub.locate(name, checkpoints.FILES, **hub_options)
+    components = options
+
+    if (folder / "model_index.json").exists():
+        info = checkpoints.read_info(folder)
+    elif run := magicdrive.find_run(folder):
+        if use_safetensors and not (run / "unet" / "diffusion_pytorch_model.safetensors").exists():
+            raise InputError(f"{name} has no safetensors. `magicbev convert` makes them, reading only tensors.")
+        info, variant = magicdrive.read_info(run).model_dump(), None
+        hub_options.pop("revision", None)  # which is the checkpoint's, not its base's
+        folder = hub.locate(base_model or magicdrive.BASE_MODEL, magicdrive.BASE_FILES, **hub_options)
+        loaders = {
+            "scheduler": lambda: magicdrive.load_scheduler(folder),
+            "controlnet": lambda: magicdrive.load_controlnet(run / "controlnet", dtype),
+            "unet": lambda: magicdrive.load_unet(run / "unet", dtype),
+        }
+        components |= {part: loader() for part, loader in loaders.items() if part not in components}
+    else:
+        raise InputError(f"{name} is not a checkpoint: it has no model_index.json, and no unet/ as MagicDrive's have.")
+
+    for part in checkpoints.COMPONENTS:
+        if part not in components:
+            components[part] = checkpoints.load_component(folder, part, dtype=dtype, variant=variant)
+    return {**components, "info": info}, device

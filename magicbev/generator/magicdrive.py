@@ -1,0 +1,173 @@
+"""Reading MagicDrive's published checkpoints. Upstream's names for parameters and settings stay in this file."""
+
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from diffusers import UniPCMultistepScheduler
+from safetensors.torch import load_file
+
+from magicbev.errors import InputError
+from magicbev.generator.checkpoints import read_json, require_match
+from magicbev.generator.controlnet import BevControlNet
+from magicbev.generator.info import ModelInfo
+from magicbev.generator.unet import MultiViewUNet
+
+BASE_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+BASE_FILES = (
+    "tokenizer/*",
+    "scheduler/*",
+    "text_encoder/config.json",
+    "text_encoder/model.safetensors",
+    "vae/config.json",
+    "vae/diffusion_pytorch_model.safetensors",
+)
+_CLASSES = {"unet": "UNet2DConditionModelMultiview", "controlnet": "BEVControlNetModel"}
+_KEEP_WIDTH = {(272, 736): 736 / 800}  # that model's images are cut from ones of half size
+
+_RENAMES = {
+    r"\.norm4\.": ".neighbour_norm.",
+    r"\.attn4\.": ".neighbour_attn.",
+    r"^cam2token\.": "camera_encoder.proj.",
+    r"^uncond_cam\.weight": "camera_encoder.null_camera",
+    r"^bbox_embedder\._class_tokens": "box_encoder.class_tokens",
+    r"^bbox_embedder\.null_class_feature": "box_encoder.null_class",
+    r"^bbox_embedder\.null_pos_feature": "box_encoder.null_corners",
+    r"^bbox_embedder\.bbox_proj\.": "box_encoder.corner_proj.",
+    r"^bbox_embedder\.second_linear\.": "box_encoder.mlp.",
+    r"^controlnet_cond_embedding\.": "map_encoder.",
+    r"^controlnet_down_blocks\.": "output_convs.",
+}
+
+# Settings that would change the result without changing a tensor's name or shape. No published model departs from them.
+_FIXED = {
+    "act_fn": "silu",
+    "center_input_sample": False,
+    "crossview_attn_type": "basic",
+    "downsample_padding": 1,
+    "flip_sin_to_cos": True,
+    "freq_shift": 0,
+    "global_pool_conditions": False,
+    "log_sampling": True,
+    "mid_block_scale_factor": 1,
+    "minmax_normalize": False,
+    "mode": "all-xyz",
+    "neighboring_view_pair": {str(view): [(view - 1) % 6, (view + 1) % 6] for view in range(6)},
+    "norm_eps": 1e-5,
+    "resnet_out_scale_factor": 1,
+    "resnet_skip_time_act": False,
+    "use_uncond_map": None,
+}
+
+
+def find_run(folder: Path) -> Path | None:
+    """The folder that holds `unet/`: this one, or else its latest `weight-E<epoch>-S<step>`."""
+    saves = sorted(folder.glob("weight-*"), key=lambda save: [int(n) for n in re.findall(r"\d+", save.name)])
+    return next((run for run in (folder, *reversed(saves)) if (run / "unet" / "config.json").is_file()), None)
+
+
+def read_info(run: Path) -> ModelInfo:
+    """The record that the published checkpoints lack."""
+    height, width = _config(run / "unet", "unet").get("img_size") or (224, 400)
+    return ModelInfo(
+        imagery="real",
+        rigs="nuscenes",
+        trained_on="nuScenes train, by MagicDrive's authors",
+        image_size=(height, width),
+        keep_width=_KEEP_WIDTH.get((height, width), 1.0),
+        prompt_template="A driving scene image at {location}. {description}.",
+        shared_noise=True,
+    )
+
+
+def load_scheduler(base: Path) -> UniPCMultistepScheduler:
+    """UniPC as it was in diffusers 0.17, whose last step lands on timestep 0 and not on zero noise."""
+    config = read_json(base / "scheduler" / "scheduler_config.json")
+    return UniPCMultistepScheduler.from_config(config, timestep_spacing="linspace", final_sigmas_type="sigma_min")
+
+
+def load_unet(folder: Path, dtype: torch.dtype = torch.float32) -> MultiViewUNet:
+    """A published `unet/` folder."""
+    config = _config(folder, "unet")
+    settings = {"neighbour_attention": config["neighboring_attn_type"], "connector": config["zero_module_type"]}
+    with init_empty_weights():
+        model = MultiViewUNet(**_trunk_settings(config), **settings)
+    return _fill(model, folder, _RENAMES, dtype)
+
+
+def load_controlnet(folder: Path, dtype: torch.dtype = torch.float32) -> BevControlNet:
+    """A published `controlnet/` folder."""
+    config = _config(folder, "controlnet")
+    embedder = (config.get("map_embedder_cls") or "").rpartition(".")[2]
+    if embedder not in ("", "BEVControlNetConditioningEmbedding", "BEVControlNetConditioningEmbeddingPlus"):
+        raise InputError(f"{folder} uses the map embedder {embedder}, which magicbev does not have.")
+    own = config.get("map_embedder_param") or {}
+    with init_empty_weights():
+        model = BevControlNet(
+            **_trunk_settings(config),
+            convention="magicdrive",
+            class_token_dim=config["bbox_embedder_param"]["class_token_dim"],
+            box_channels=config["bbox_embedder_param"]["proj_dims"][:3],
+            map_cells=(own.get("conditioning_size") or config["map_size"])[-1],
+            map_channels=own.get("block_out_channels") or config["conditioning_embedding_out_channels"],
+            map_pooled_size=own["conditioning_embedding_size"] if embedder.endswith("Plus") else None,
+        )
+    mid = {r"^controlnet_mid_block\.": f"output_convs.{len(model.output_convs) - 1}."}
+    return _fill(model, folder, _RENAMES | mid, dtype)
+
+
+def _config(folder: Path, name: str) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    if config.get("_class_name") != _CLASSES[name]:
+        raise InputError(
+            f"{folder} holds a {config.get('_class_name')}. This pipeline takes MagicDrive's image models, "
+            f"whose {name} is a {_CLASSES[name]}."
+        )
+    settings = config | (config.get("bbox_embedder_param") or {}) | (config.get("cam_embedder_param") or {})
+    for key, usual in _FIXED.items():
+        if settings.get(key, usual) != usual:
+            raise InputError(f"{folder} sets {key} to {settings[key]!r}. magicbev supports only {usual!r}.")
+    return config
+
+
+def _trunk_settings(config: dict[str, Any]) -> dict[str, Any]:
+    same = ("block_out_channels", "layers_per_block", "cross_attention_dim", "norm_num_groups")
+    return {key: config[key] for key in same} | {
+        "latent_channels": config["in_channels"],
+        "num_attention_heads": config["attention_head_dim"],  # misnamed since Stable Diffusion's first release
+        "attention_levels": [level for level, kind in enumerate(config["down_block_types"]) if "CrossAttn" in kind],
+    }
+
+
+def _fill(model: Any, folder: Path, renames: dict[str, str], dtype: torch.dtype) -> Any:
+    expected, weights, unexpected = model.state_dict(), {}, []
+    for upstream, tensor in _read_weights(folder).items():
+        key = upstream
+        for pattern, replacement in renames.items():
+            key = re.sub(pattern, replacement, key)
+        if key not in expected:
+            unexpected.append(upstream)
+        elif tensor.shape != (shape := (1, 21) if key.endswith("null_camera") else expected[key].shape):
+            raise InputError(f"{upstream} in {folder} has shape {tuple(tensor.shape)}; config.json needs {tuple(shape)}.")
+        else:
+            # Copied, so that the model outlives any change to the file that was mapped.
+            weights[key] = tensor.reshape(expected[key].shape).to(dtype, copy=True)
+    require_match(folder, expected.keys() - weights.keys(), unexpected)
+    model.load_state_dict(weights, assign=True)
+    return model.eval()
+
+
+def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    path = folder / "diffusion_pytorch_model.safetensors"
+    if path.exists():
+        return load_file(path)
+    path = path.with_suffix(".bin")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise InputError(f"{path} holds more than tensors, and could run code. It was not loaded.") from None
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot read {path}. Download it again. ({str(error).partition('. ')[0]})") from None

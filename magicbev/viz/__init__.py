@@ -1,0 +1,5 @@
+"""Pictures of scenes."""
+
+from magicbev.viz.overview import overview
+
+__all__ = ["overview"]

@@ -1,0 +1,47 @@
+"""One picture of a scene: the layout from above, beside every view."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from magicbev.scene import CLASSES, Rig, Scene
+from magicbev.viz.drawing import BACKGROUND, CLASS_COLOURS, draw_boxes, draw_layout
+
+_VIEW_WIDTH, _GAP, _BAR = 400, 6, 30
+_TEXT = (226, 228, 234)
+
+
+def overview(scene: Scene, images: Sequence[Image.Image], boxes: bool = True, keep_width: float = 1.0) -> Image.Image:
+    """The picture, from one image a camera: the whole image, or a pipeline's crop with that pipeline's `keep_width`."""
+    size = round(images[0].height * _VIEW_WIDTH / images[0].width), _VIEW_WIDTH
+    cameras, rows = scene.cameras.cropped(size, keep_width), _rows(scene.rig)
+    side = 2 * size[0] + _GAP
+    width = side + 2 * _GAP + max(map(len, rows)) * (_VIEW_WIDTH + _GAP)
+    picture = Image.new("RGB", (width, side + 2 * _BAR), BACKGROUND)
+    picture.paste(draw_layout(scene, side), (_GAP, _BAR))
+    pen, font, small = ImageDraw.Draw(picture), ImageFont.load_default(15), ImageFont.load_default(11)
+
+    for row, views in enumerate(rows):
+        for column, view in enumerate(views):
+            image = images[view].resize(size[::-1], Image.Resampling.BICUBIC)
+            x, y = side + 2 * _GAP + column * (_VIEW_WIDTH + _GAP), _BAR + row * (size[0] + _GAP)
+            picture.paste(draw_boxes(image, scene.boxes, cameras, view) if boxes else image, (x, y))
+            pen.text((x + 6, y + 4), scene.rig.names[view], _TEXT, small, stroke_width=1, stroke_fill=BACKGROUND)
+
+    pen.text((_GAP + 2, _BAR / 2), " ".join(scene.prompt.split())[:220], _TEXT, font, anchor="lm")
+    left, middle = _GAP + 2.0, picture.height - _BAR / 2
+    for label in np.unique(scene.boxes.labels):
+        name = CLASSES[label].replace("_", " ")
+        pen.rectangle((left, middle - 5, left + 10, middle + 5), CLASS_COLOURS[label])
+        pen.text((left + 16, middle), name, _TEXT, font, anchor="lm")
+        left += 36 + font.getlength(name)
+    return picture
+
+
+def _rows(rig: Rig) -> list[list[int]]:
+    """The cameras that face most forward over the rest, each row from the car's left to its right."""
+    forward_first = np.argsort(np.abs(rig.headings), kind="stable")
+    top, bottom = np.split(forward_first, [len(rig) if len(rig) <= 3 else (len(rig) + 1) // 2])
+    around_the_back = rig.headings % (2 * np.pi)
+    return [top[np.argsort(-rig.headings[top])].tolist(), bottom[np.argsort(around_the_back[bottom])].tolist()]

@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+SHARED = Path(os.environ.get("MAGICBEV_TEST_DATA", ROOT.parent / "shared"))
+
+
+def shared(relative):
+    """A path in the outside test data, or a skip that says what is missing."""
+    if not (SHARED / relative).exists():
+        pytest.skip(f"needs {relative} under MAGICBEV_TEST_DATA ({SHARED})", allow_module_level=True)
+    return SHARED / relative
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keep indices and prepared samples out of the user's cache, and every test off the hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        yield
+
+
+@pytest.fixture
+def pipe():
+    return tiny.pipeline()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.pipeline().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def excerpt():
+    return shared("data/nuscenes-excerpt")
+
+
+@pytest.fixture
+def minival():
+    return shared("data/nuscenes-minival-tables")
+
+
+@pytest.fixture
+def lyft():
+    return shared("data/lyft-tables")

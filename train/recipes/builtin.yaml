@@ -1,0 +1,38 @@
+# The built-in generator, from scratch, over the built-in autoencoder. For one of your own, add vae=ITS_FOLDER.
+task: generator
+vae: builtin
+text_encoder: {hidden_size: 48, intermediate_size: 96, num_hidden_layers: 1, num_attention_heads: 2}
+unet:
+  block_out_channels: [64, 96, 96]
+  attention_levels: [2]  # at 7x13 only, so that a CPU can train it
+  layers_per_block: 1
+  num_attention_heads: 4
+  norm_num_groups: 8
+controlnet:
+  class_token_dim: 16
+  box_channels: [48, 48, 48]
+  map_channels: [8, 8, 16, 16]
+  geometry_channels: [96, 64]
+scheduler:
+  beta_schedule: scaled_linear
+  beta_start: 0.00085
+  beta_end: 0.012
+  # The last timestep is pure noise, so that the prompt alone decides how bright a scene is.
+  prediction_type: v_prediction
+  rescale_betas_zero_snr: true
+  timestep_spacing: trailing
+num_inference_steps: 10
+guidance_scale: 1.5
+scenes: 1500
+views: 6
+condition_dropout: 0.08
+layer_dropout: 0.04
+own_timestep_share: 0.6
+foreground_weight: 2.0
+steps: 7500
+optimizer: muon
+learning_rate: 2.0e-3
+warmup_steps: 50
+decay_share: 0.6
+save_every: 250
+log_every: 100
