@@ -50,7 +50,10 @@ def validate(kind: type[T], value: Any, source: object) -> T:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep the last."""
+    """Without two of YAML's traps: keeping only the last of a repeated key, and reading 045 as octal."""
+
+    def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
+        return int(node.value) if node.value.lstrip("+-").isdigit() else node.value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -59,6 +62,9 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 
 def read_typed(path: Path) -> Any:

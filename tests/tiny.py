@@ -56,6 +56,9 @@ def pipeline(convention="ego", geometry=True, neighbours="add", **info):
         map_pooled_size=[6, 10],
         geometry_channels=[8] if geometry else None,
     )
+    if convention == "magicdrive":
+        # Raw focal lengths, in the thousands, would saturate every softmax.
+        controlnet.camera_encoder.proj.weight.data.view(16, 7, 27)[:, :3, :3] /= 1000
     unet = randomized(MultiViewUNet(**TRUNK, neighbour_attention=neighbours))
     scheduler = UniPCMultistepScheduler(**SD_SCHEDULE, prediction_type="v_prediction")
     info = {"image_size": SIZE, "num_inference_steps": 2, "imagery": "simulator", "rigs": "any"} | info

@@ -36,7 +36,9 @@ def demo(out: Annotated[Path, Option(help="Where the pictures go.", metavar="DIR
 
 @app.command()
 def generate(
-    source: Annotated[str, Argument(help="A scene file, a nuScenes dataroot, or sim:N for N held-out simulator clips.")],
+    source: Annotated[
+        str, Argument(help="A scene file, a nuScenes dataroot, or sim:N for N held-out simulator clips.")
+    ],
     out: Out,
     model: Annotated[
         str | None, Option(help="builtin, a folder or a hub id. A real dataset requires it.", metavar="M")

@@ -46,7 +46,9 @@ def open_source(source: str | Path, split: str | None = None) -> Source:
         return Source(dataset.clips, dataset.index.folder.name, imagery, dataset.split, dataset)
     simulated = re.fullmatch(r"sim:([0-9]{1,9})", str(source))
     if not simulated and not path.is_file():
-        raise InputError(f"There is no {source}. Give a scene file, a nuScenes dataroot, or sim:N for N simulator clips.")
+        raise InputError(
+            f"There is no {source}. Give a scene file, a nuScenes dataroot, or sim:N for N simulator clips."
+        )
     if split is not None:
         raise InputError(f"--split picks among a dataset's scenes, and {source} is not a dataset. Leave it out.")
     if simulated:

@@ -36,8 +36,10 @@ class Context:
         scenes, views, _ = neighbours.shape
         first_rows = views * torch.arange(scenes, device=neighbours.device)[:, None, None]
         rows, present = (first_rows + neighbours.clamp(min=0)).flatten(0, 1), (neighbours >= 0).flatten(0, 1)
-        masks = (None if mask is None or mask.all() else mask.to(tokens.device) for mask in (attended, present))
-        return cls(tokens, views, rows.to(tokens.device), *masks)
+        token_mask, neighbour_mask = (
+            None if m is None or m.all() else m.to(tokens.device) for m in (attended, present)
+        )
+        return cls(tokens, views, rows.to(tokens.device), token_mask, neighbour_mask)
 
 
 class SelfAttnProcessor:
@@ -48,7 +50,9 @@ class SelfAttnProcessor:
     def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
         return attn.to_out[0](self.attend(attn, attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)))
 
-    def attend(self, attn: "Attention", query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    def attend(
+        self, attn: "Attention", query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
         """Attention over (R, tokens, C) tensors, with an optional mask (R, keys)."""
         heads = (tensor.unflatten(-1, (attn.heads, -1)) for tensor in (query, key, value))
         mask = None if mask is None else mask[:, None, None]
@@ -59,10 +63,10 @@ class ContextAttnProcessor(SelfAttnProcessor):
     """Each view attends to its context, whose keys and values are projected once for all steps."""
 
     def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
-        projected = context.projected.get(attn) or (attn.to_k(context.tokens), attn.to_v(context.tokens))
+        key, value = context.projected.get(attn) or (attn.to_k(context.tokens), attn.to_v(context.tokens))
         if not torch.is_grad_enabled():
-            context.projected[attn] = projected
-        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), *projected, context.token_mask))
+            context.projected[attn] = key, value
+        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, context.token_mask))
 
 
 class AddNeighboursAttnProcessor(SelfAttnProcessor):
@@ -99,7 +103,7 @@ class AllViewsAttnProcessor(SelfAttnProcessor):
 
 
 class Attention(nn.Module, AttentionModuleMixin):
-    """The projections of one attention layer, under Stable Diffusion's names. The processor says who attends to whom."""
+    """One attention layer's projections, under Stable Diffusion's names. The processor says who attends to whom."""
 
     _supports_qkv_fusion = False
 
@@ -110,7 +114,7 @@ class Attention(nn.Module, AttentionModuleMixin):
         self.to_k = nn.Linear(source_width or width, width, bias=False)
         self.to_v = nn.Linear(source_width or width, width, bias=False)
         self.to_out = nn.ModuleList([nn.Linear(width, width)])
-        self.set_processor(processor)
+        self.processor = processor
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         return self.processor(self, hidden, context)
@@ -159,7 +163,9 @@ class ViewBlock(nn.Module):
             self.neighbour_attn = Attention(width, heads, NEIGHBOUR_PROCESSORS[neighbours]())
             self.connector = CONNECTORS[connector](width)
 
-    def forward(self, hidden: Tensor, attention_mask: None, encoder_hidden_states: Context, *_: Any, **__: Any) -> Tensor:
+    def forward(
+        self, hidden: Tensor, attention_mask: None, encoder_hidden_states: Context, *_: Any, **__: Any
+    ) -> Tensor:
         """Called by diffusers' `Transformer2DModel`, which hands the context through untouched."""
         context = encoder_hidden_states
         hidden = hidden + self.attn1(self.norm1(hidden), context)

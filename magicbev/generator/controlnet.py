@@ -72,7 +72,9 @@ class BevControlNet(Trunk):
         """Encode a layout with its scenes' text embeddings (B, T, C), whose device and type it takes."""
         views, device = layout.cameras.shape[1], text.device
         camera = self.camera_encoder(layout.cameras.to(device), layout.null_cameras.to(device))
-        boxes = self.box_encoder(layout.corners.to(device), layout.labels.to(device), layout.slots.to(device) == Slot.BOX)
+        boxes = self.box_encoder(
+            layout.corners.to(device), layout.labels.to(device), layout.slots.to(device) == Slot.BOX
+        )
         tokens = torch.cat([camera[:, :, None], text[:, None].expand(-1, views, -1, -1), boxes], dim=2)
         attended = functional.pad(layout.slots != Slot.FILLER, (1 + text.shape[1], 0), value=True)
 

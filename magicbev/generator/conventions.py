@@ -50,7 +50,9 @@ def _ego_layout(scene: Scene, cameras: Rig, cell: float) -> Layout:
     """Each view gets the boxes in its field of view, in its own frame. All numbers are brought near 1."""
     corners = scene.boxes.corners
     in_view = np.stack([frames.transform(pose, corners) for pose in np.linalg.inv(cameras.ego_from_camera)])
-    parameters = np.concatenate([cameras.intrinsics / cameras.image_sizes[0, 1], cameras.ego_from_camera[:, :3]], axis=2)
+    parameters = np.concatenate(
+        [cameras.intrinsics / cameras.image_sizes[0, 1], cameras.ego_from_camera[:, :3]], axis=2
+    )
     raster = scene.bev_map.rasterize(MAP_REACH, cell)
     return _pack(scene, raster, parameters, in_view / 25, cameras.sees(corners), Slot.FILLER)
 
@@ -75,7 +77,9 @@ def magicdrive_corners(boxes: Boxes) -> np.ndarray:
     """
     yaws = np.arctan2(-boxes.rotations[:, 0, 1], boxes.rotations[:, 0, 0])
     upright = frames.rotation_from_angles(np.column_stack([yaws, np.zeros((len(boxes), 2))]))
-    return boxes.centers[:, None] + (_MAGICDRIVE_CORNERS * boxes.sizes[:, None] * [0.5, 0.5, 1]) @ upright.swapaxes(1, 2)
+    return boxes.centers[:, None] + (_MAGICDRIVE_CORNERS * boxes.sizes[:, None] * [0.5, 0.5, 1]) @ upright.swapaxes(
+        1, 2
+    )
 
 
 def _full_size_intrinsics(rig: Rig) -> np.ndarray:

@@ -91,7 +91,7 @@ class MapEncoder(nn.Module):
 
 
 class GeometryEncoder(nn.Sequential):
-    """Each view's projected layout and rays as a feature map. It starts at zero, so a trained model can be given one."""
+    """Each view's projected layout and rays as a feature map. It starts at zero, so a trained model can gain one."""
 
     def __init__(self, widths: Sequence[int], width: int) -> None:
         inputs = (BOX_CHANNELS + MAP_CHANNELS) * PROJECTION_DETAIL**2 + RAY_CHANNELS

@@ -33,7 +33,9 @@ class ModelInfo(Spec):
         opening = self.prompt_template.partition("{")[0]
         if opening and prompt.startswith(opening):
             return prompt
-        return self.prompt_template.replace("{location}", location or _DEFAULT_LOCATION).replace("{description}", prompt)
+        return self.prompt_template.replace("{location}", location or _DEFAULT_LOCATION).replace(
+            "{description}", prompt
+        )
 
     def model_card(self) -> str:
         """A README for the hub."""

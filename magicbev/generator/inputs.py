@@ -31,7 +31,9 @@ def gather_scenes(prompt: Any, bev_map: Any, boxes: Any, rig: Any, scene: Any) -
         given = {name: value for name, column in columns.items() if (value := column[index % len(column)]) is not None}
         base = given.pop("scene", None) or Scene()
         if not isinstance(base, Scene):
-            raise InputError(f"scene must be a Scene or a list of them, got {type(base).__name__}. See Scene.from_file.")
+            raise InputError(
+                f"scene must be a Scene or a list of them, got {type(base).__name__}. See Scene.from_file."
+            )
         if "rig" in given:
             given["world_from_exposures"] = None
         scenes.append(replace(base, **given) if given else base)

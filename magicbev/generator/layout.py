@@ -88,4 +88,6 @@ class Layout:
             projections = projections.clone()
             projections[:, :, : None if zero_map else BOX_CHANNELS] = 0
         maps = torch.zeros_like(self.maps) if zero_map else self.maps
-        return replace(self.without_cameras(), maps=maps, slots=self.slots.clamp(max=Slot.NULL), projections=projections)
+        return replace(
+            self.without_cameras(), maps=maps, slots=self.slots.clamp(max=Slot.NULL), projections=projections
+        )

@@ -20,7 +20,7 @@ def load(
     use_safetensors: bool | None = None,
     **options: Any,
 ) -> tuple[dict[str, Any], torch.device]:
-    """The pipeline's arguments, and the device to put it on. `torch_dtype` and `use_safetensors` are diffusers' names."""
+    """The pipeline's arguments, and the device to put it on. `torch_dtype` is diffusers' other name for `dtype`."""
     for key in options.keys() - {*hub.HUB_OPTIONS, *checkpoints.COMPONENTS}:
         raise unknown("argument", key, ("device_map", "dtype", "base_model", *hub.HUB_OPTIONS, *checkpoints.COMPONENTS))
     try:

@@ -151,7 +151,9 @@ def _fill(model: Any, folder: Path, renames: dict[str, str], dtype: torch.dtype)
         if key not in expected:
             unexpected.append(upstream)
         elif tensor.shape != (shape := (1, 21) if key.endswith("null_camera") else expected[key].shape):
-            raise InputError(f"{upstream} in {folder} has shape {tuple(tensor.shape)}; config.json needs {tuple(shape)}.")
+            raise InputError(
+                f"{upstream} in {folder} has shape {tuple(tensor.shape)}; config.json needs {tuple(shape)}."
+            )
         else:
             # Copied, so that the model outlives any change to the file that was mapped.
             weights[key] = tensor.reshape(expected[key].shape).to(dtype, copy=True)

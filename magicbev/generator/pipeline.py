@@ -1,6 +1,5 @@
 """The pipeline: a prompt, a BEV map and 3D boxes in, consistent surround views out."""
 
-import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,6 +24,7 @@ from magicbev.generator.conventions import LayoutFormat
 from magicbev.generator.info import ModelInfo
 from magicbev.generator.inputs import batch_size, gather_scenes
 from magicbev.generator.layout import Layout
+from magicbev.generator.sampling import GivenViews, Stepper
 from magicbev.generator.unet import MultiViewUNet
 from magicbev.scene import Scene
 from magicbev.storage import validate
@@ -68,7 +68,12 @@ class MagicBEVPipeline(DiffusionPipeline):
     ) -> None:
         super().__init__()
         self.register_modules(
-            vae=vae, text_encoder=text_encoder, tokenizer=tokenizer, unet=unet, controlnet=controlnet, scheduler=scheduler
+            vae=vae,
+            text_encoder=text_encoder,
+            tokenizer=tokenizer,
+            unet=unet,
+            controlnet=controlnet,
+            scheduler=scheduler,
         )
         self.info = validate(ModelInfo, info or {}, "The model's info")
         self._interrupt = False
@@ -249,29 +254,26 @@ class MagicBEVPipeline(DiffusionPipeline):
         scales = self._residual_scales(controlnet_conditioning_scale, guess_mode, guided, len(conditioning.hint))
 
         # 3. Prepare the schedule and the noise.
-        self.scheduler.set_timesteps(steps, device=device)
-        if hasattr(self.scheduler, "set_begin_index"):
-            self.scheduler.set_begin_index(0)  # or it looks its first timestep up, and waits for the GPU
-        accepted = inspect.signature(self.scheduler.step).parameters
-        step_options = {key: value for key, value in {"eta": eta, "generator": generator}.items() if key in accepted}
+        stepper = Stepper(self.scheduler, steps, device, eta=eta, generator=generator)
         noise = self.prepare_latents(count, layout.cameras.shape[1], generator, latents)
         latents = noise * self.scheduler.init_noise_sigma
-        given = _GivenViews.of(given_latents, given_views, noise)
+        has_given = given_latents is not None or given_views
+        given = GivenViews(given_latents, given_views, noise, stepper.noise_levels()) if has_given else None
 
         # 4. Denoise.
         self._interrupt = False
-        for index, timestep in enumerate(self.progress_bar(self.scheduler.timesteps)):
+        for index, timestep in enumerate(self.progress_bar(stepper.timesteps)):
             if given and (renoise_given or index == 0):
-                latents = given.paste(self.scheduler.add_noise(given.latents, noise, timestep.expand(count)), latents)
+                latents = given.in_sample(index, latents)
             sample = self.scheduler.scale_model_input(latents, timestep).flatten(0, 1).repeat(1 + guided, 1, 1, 1)
             residuals = self.controlnet(sample, timestep, conditioning)
             if scales is not None:
                 residuals = [residual * scale for residual, scale in zip(residuals, scales, strict=True)]
             predictions = self.unet(sample, timestep, conditioning.context, residuals).view(-1, *latents.shape)
-            noise_pred = torch.lerp(*predictions, guidance) if guided else predictions[0]
+            noise_pred = predictions[0].lerp(predictions[1], guidance) if guided else predictions[0]
             if given and not renoise_given:
-                noise_pred = given.paste(given.exact_prediction(self.scheduler, noise, timestep), noise_pred)
-            latents = self.scheduler.step(noise_pred, timestep, latents, **step_options, return_dict=False)[0]
+                noise_pred = given.in_prediction(index, noise_pred, self.scheduler.config.prediction_type)
+            latents = stepper.step(index, noise_pred, latents)
             if callback_on_step_end is not None:
                 tensors = {"latents": latents, "noise_pred": noise_pred}
                 changed = callback_on_step_end(self, index, timestep, {name: tensors[name] for name in wanted})
@@ -312,31 +314,3 @@ class MagicBEVPipeline(DiffusionPipeline):
         if guess_mode and guided:
             scales[:, : rows // 2] = 0
         return scales[..., None, None, None].to(self._execution_device, self.unet.dtype)
-
-
-@dataclass(frozen=True)
-class _GivenViews:
-    """Views that are known, and steer the others."""
-
-    latents: Tensor
-    mask: Tensor
-
-    @classmethod
-    def of(cls, latents: Tensor | None, views: Sequence[Sequence[int]], noise: Tensor) -> "_GivenViews | None":
-        if latents is None and not views:
-            return None
-        scenes, cameras = noise.shape[:2]
-        in_range = all(0 <= view < cameras for own in views for view in own)
-        if latents is None or latents.shape != noise.shape or len(views) != scenes or not in_range:
-            raise InputError(f"Give given_latents of shape {tuple(noise.shape)}, and a list of given_views a scene.")
-        mask = torch.tensor([[view in own for view in range(cameras)] for own in views], device=noise.device)
-        return cls(latents.to(noise), mask[..., None, None, None])
-
-    def paste(self, known: Tensor, others: Tensor) -> Tensor:
-        return torch.where(self.mask, known, others)
-
-    def exact_prediction(self, scheduler: SchedulerMixin, noise: Tensor, timestep: Tensor) -> Tensor:
-        """What a perfect model would predict for these views."""
-        if scheduler.config.prediction_type == "v_prediction":
-            return scheduler.add_noise(noise, -self.latents, timestep.expand(len(noise)))
-        return noise if scheduler.config.prediction_type == "epsilon" else self.latents

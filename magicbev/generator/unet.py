@@ -58,9 +58,9 @@ class MultiViewUNet(Trunk):
         skips, time = self.descend(self.conv_in(sample), timestep, context)
         if residuals:
             skips = [skip + residual for skip, residual in zip(skips, residuals, strict=True)]
-        hidden = skips.pop()
+        hidden, per_block = skips.pop(), self.config.layers_per_block + 1
         for block in self.up_blocks:
-            skips, own = skips[: -len(block.resnets)], skips[-len(block.resnets) :]
+            skips, own = skips[:-per_block], skips[-per_block:]
             size = skips[-1].shape[2:] if skips else None
             hidden = block(hidden, own, time, upsample_size=size, **context_for(block, context))
         return self.conv_out(functional.silu(self.conv_norm_out(hidden)))

@@ -180,7 +180,9 @@ def _shape(outline: Any, layer: str) -> Any:
             raise InputError(f"A shape of {layer} needs at least {least} points, got {len(points)}.")
         outline = kind(points)
     if not outline.is_valid:
-        raise InputError(f"A shape of {layer} is not valid: {shapely.is_valid_reason(outline)}. List its points in order.")
+        raise InputError(
+            f"A shape of {layer} is not valid: {shapely.is_valid_reason(outline)}. List its points in order."
+        )
     if shapely.get_dimensions(outline) != least - 1:
         raise InputError(f"The layer {layer} holds {kind.__name__}s, got a {outline.geom_type}.")
     return outline

@@ -105,10 +105,11 @@ class Boxes:
         """Boxes from mappings with `label`, `center`, and optionally `size` and `yaw` or `yaw_deg`."""
         if isinstance(boxes, Boxes):
             return boxes
-        if hasattr(boxes, "shape"):
+        if hasattr(boxes, "shape") or (isinstance(boxes, list) and boxes and np.ndim(boxes[0]) == 1):
             raise InputError("A bare box array is ambiguous. Use Boxes.from_array(array, labels, convention=...).")
         specs = validate(list[BoxSpec], [] if boxes is None else boxes, "boxes")
-        return cls(*zip(*(spec.resolved() for spec in specs), strict=True))
+        columns: Any = zip(*(spec.resolved() for spec in specs), strict=True)
+        return cls(*columns)
 
     @classmethod
     def from_array(
@@ -152,7 +153,7 @@ class Boxes:
         return len(self.centers)
 
     def __getitem__(self, selection: int | slice | ArrayLike) -> "Boxes":
-        rows = np.atleast_1d(np.arange(len(self))[selection])  # type: ignore[index]
+        rows = np.atleast_1d(np.arange(len(self))[selection])
         return Boxes(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     def __add__(self, other: "Boxes") -> "Boxes":

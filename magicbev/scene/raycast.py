@@ -1,7 +1,7 @@
 """The one ray caster: images, LiDAR, projected layouts and visibility all come from it, on the CPU or a GPU.
 
-Rays are grouped into square tiles. A tile is tested only against the solids that its cone can touch, so the cost follows
-the area that solids cover, not rays times solids.
+Rays are grouped into square tiles. A tile is tested only against the solids that its cone can touch, so the cost
+follows the area that solids cover, not rays times solids.
 """
 
 from dataclasses import dataclass

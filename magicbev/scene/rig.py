@@ -139,7 +139,7 @@ class Rig:
         """nuScenes' six 1600x900 cameras: front-left, front, front-right, back-right, back, back-left."""
         intrinsics = [[[focal, 0, cx], [0, focal, cy], [0, 0, 1]] for focal, cx, cy, *_ in _NUSCENES.values()]
         poses = [frames.pose(at, frames.rotation_from_quaternion(turn)) for *_, at, turn in _NUSCENES.values()]
-        return Rig(list(_NUSCENES), intrinsics, poses, (900, 1600))
+        return Rig(list(_NUSCENES), np.array(intrinsics), poses, (900, 1600))
 
     @classmethod
     def from_cameras(cls, cameras: Iterable[Mapping[str, Any] | CameraSpec]) -> "Rig":
@@ -151,7 +151,9 @@ class Rig:
             intrinsics.append([[focal, 0, spec.width / 2], [0, focal, spec.height / 2], [0, 0, 1]])
             body = frames.rotation_from_angles(np.radians([spec.yaw_deg, spec.pitch_deg, spec.roll_deg]))
             poses.append(frames.pose(spec.position, body @ _BODY_FROM_CAMERA))
-        return cls([spec.name for spec in specs], intrinsics, poses, [(spec.height, spec.width) for spec in specs])
+        return cls(
+            [spec.name for spec in specs], np.array(intrinsics), poses, [(spec.height, spec.width) for spec in specs]
+        )
 
     def __len__(self) -> int:
         return len(self.names)
@@ -174,8 +176,8 @@ class Rig:
         for side in (1, -1):
             turn = (side * (self.headings - self.headings[:, None]) + np.pi) % (2 * np.pi) - np.pi
             sees_further = turn + half > half[:, None] + 1e-6
-            touches = turn - half < half[:, None] + _MAX_GAP
-            cost = np.where(sees_further & touches, np.abs(turn), np.inf)
+            gap = np.maximum(turn - half, -half[:, None]) - half[:, None]  # negative where they overlap
+            cost = np.where(sees_further & (gap < _MAX_GAP), gap, np.inf)
             columns.append(np.where(np.isfinite(cost.min(axis=1)), cost.argmin(axis=1), NO_NEIGHBOUR))
         return np.stack(columns, axis=1)
 

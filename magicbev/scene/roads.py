@@ -104,7 +104,7 @@ class RoadNetwork:
         paving = shapely.union_all([r.strip(0, r.length, -r.half_width, r.half_width) for r in self.roads])
         paving = paving.buffer(_KERB_RADIUS, quad_segs=5).buffer(-_KERB_RADIUS, quad_segs=5).simplify(0.02)
         walkway = paving.buffer(WALKWAY_WIDTH, quad_segs=5).simplify(0.02) - paving
-        blocks, parking, centre_lines, lane_lines, crossings, stop_lines = ([] for _ in range(6))  # type: ignore[var-annotated]
+        blocks, parking, centre_lines, lane_lines, crossings, stop_lines = ([] for _ in range(6))
         for index, road in enumerate(self.roads):
             edge, kerb = road.lanes * LANE_WIDTH, road.half_width
             for start, stop in self.blocks(index):

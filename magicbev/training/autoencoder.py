@@ -35,7 +35,7 @@ class AutoencoderTask(Task):
         pixels = (owner >= 0).nonzero()
         anchors = [(own := pixels[owner[owner >= 0] == box])[len(own) // 2] for box in owner.unique()[1:]]
         return {
-            "images": torch.from_numpy(np.stack(scene.images())),
+            "images": torch.from_numpy(np.array(scene.images())),
             "objects": owner >= 0,
             "anchors": torch.stack(anchors) if anchors else pixels[:0],
         }

@@ -69,7 +69,7 @@ class GeneratorTask(Task):
 
     def _prepare(self, index: int) -> dict[str, Tensor]:
         scene = simulator.training_scene(index, self.recipe.image_size)
-        pixels = torch.from_numpy(np.stack(scene.images())).to(self.device)
+        pixels = torch.from_numpy(np.array(scene.images())).to(self.device)
         tensors = self.pipe.layout_format.layout(scene).tensors
         if "projections" in tensors:
             boxes = tensors["projections"][0]
@@ -104,8 +104,8 @@ class GeneratorTask(Task):
 
         count = len(views) if rng.random() < recipe.own_timestep_share else 1
         # Spread evenly over the schedule, which steadies the gradient of a small batch.
-        timesteps = (rng.permutation(count) + rng.random(count)) / count * len(self.signal)
-        timesteps = torch.from_numpy(timesteps).long().expand(len(views))
+        shares = (rng.permutation(count) + rng.random(count)) / count
+        timesteps = torch.from_numpy(shares * len(self.signal)).long().expand(len(views))
         return _Sample(caption, layout, clean, normal(rng, clean.shape), timesteps, foreground)
 
     def forward(self, batch: list[_Sample]) -> dict[str, Tensor]:
@@ -115,7 +115,11 @@ class GeneratorTask(Task):
         )
         signal = self.signal[timesteps, None, None, None]
         noisy = signal.sqrt() * clean + (1 - signal).sqrt() * noise
-        targets = {"epsilon": noise, "sample": clean, "v_prediction": signal.sqrt() * noise - (1 - signal).sqrt() * clean}
+        targets = {
+            "epsilon": noise,
+            "sample": clean,
+            "v_prediction": signal.sqrt() * noise - (1 - signal).sqrt() * clean,
+        }
 
         text = self.pipe.encode_prompt([sample.caption for sample in batch])
         conditioning = self.controlnet.encode(Layout.join([sample.layout for sample in batch]), text)

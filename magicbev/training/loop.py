@@ -47,7 +47,9 @@ def fit(task: Task, recipe: Recipe, out: Path, accelerator: Accelerator) -> None
     quiet = not accelerator.is_main_process
     bar = tqdm(range(first, recipe.steps), recipe.task, recipe.steps, initial=first, disable=quiet)
     for step in bar:
-        slots = range(accelerator.process_index * recipe.batch_size, (accelerator.process_index + 1) * recipe.batch_size)
+        slots = range(
+            accelerator.process_index * recipe.batch_size, (accelerator.process_index + 1) * recipe.batch_size
+        )
         figures = model(task.batch([np.random.default_rng([recipe.seed, step, slot]) for slot in slots]))
         accelerator.backward(figures["loss"])
         # Gradients are already averaged, so every process reaches the same verdict.

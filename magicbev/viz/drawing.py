@@ -47,7 +47,9 @@ def draw_boxes(image: Image.Image, boxes: Boxes, cameras: Rig, view: int) -> Ima
                 if near[2] < _NEAR:
                     near = near + (far - near) * (_NEAR - near[2]) / (far[2] - near[2])
                 pixels = np.array([near[:2] / near[2], far[:2] / far[2]]) - 0.5
-                cv2.polylines(canvas, [_fixed(pixels)], False, CLASS_COLOURS[boxes.labels[index]], 1, cv2.LINE_AA, _BITS)
+                cv2.polylines(
+                    canvas, [_fixed(pixels)], False, CLASS_COLOURS[boxes.labels[index]], 1, cv2.LINE_AA, _BITS
+                )
     return Image.fromarray(canvas)
 
 

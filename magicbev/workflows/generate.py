@@ -51,7 +51,11 @@ def generate(
             f"{source} is a real dataset, so say which model draws it: --model flymin/MagicDrive-424x800-450ep for "
             "photoreal images, or --model builtin for the simulator's look."
         )
-    pipe = model if isinstance(model, MagicBEVPipeline) else MagicBEVPipeline.from_pretrained(model or "builtin", **loading)
+    pipe = (
+        model
+        if isinstance(model, MagicBEVPipeline)
+        else MagicBEVPipeline.from_pretrained(model or "builtin", **loading)
+    )
     info, full_size = pipe.info, layouts.dataset is not None and not native_size
     if info.rigs == "nuscenes":
         for clip in layouts.clips:
@@ -83,15 +87,21 @@ def generate(
                 # A sample's seed depends on neither its batch nor its place in the job.
                 seeds = [int(digest(seed, scene.token)[:12], 16) if scene.token else seed for scene in scenes]
                 generators = [torch.Generator().manual_seed(each) for each in seeds]
-                drawn: Any = pipe(scene=scenes, generator=generators, num_inference_steps=steps, guidance_scale=guidance)
-                for key, scene, own_seed, images, text in zip(keys, scenes, seeds, drawn.images, drawn.prompts, strict=True):
+                drawn: Any = pipe(
+                    scene=scenes, generator=generators, num_inference_steps=steps, guidance_scale=guidance
+                )
+                for key, scene, own_seed, images, text in zip(
+                    keys, scenes, seeds, drawn.images, drawn.prompts, strict=True
+                ):
                     details = {"model": job["model"], "seed": own_seed, "prompt": text}
                     if key == (0, 0):
                         overview(scene, images, keep_width=info.keep_width).save(out / "preview.png")
                     if full_size:
                         crops = scene.rig.crops(info.image_size, info.keep_width)
                         images = [crop.undo(image) for crop, image in zip(crops, images, strict=True)]
-                        details["valid_regions"] = dict(zip(scene.rig.names, (c.valid_region for c in crops), strict=True))
+                        details["valid_regions"] = dict(
+                            zip(scene.rig.names, (c.valid_region for c in crops), strict=True)
+                        )
                     else:
                         scene = replace(scene, rig=scene.rig.cropped(info.image_size, info.keep_width))
                     writer.add(key, scene, images, details)
@@ -102,13 +112,15 @@ def generate(
 def _require_nuscenes_rig(scene: Scene, name: str) -> None:
     if not is_like_nuscenes(scene.rig):
         raise InputError(
-            f"The cameras of {name} are not nuScenes' six. This model draws that rig's views whatever rig it is given, so "
-            "the exported labels would not match the images. Fine-tune it on your rig with the geometry input, or use "
-            "--model builtin, which follows any rig."
+            f"The cameras of {name} are not nuScenes' six. This model draws that rig's views whatever rig it is "
+            "given, so the exported labels would not match the images. Fine-tune it on your rig with the geometry "
+            "input, or use --model builtin, which follows any rig."
         )
 
 
 def _fingerprint(pipe: MagicBEVPipeline) -> str:
     """Tells retrained weights from the ones a job began with, without reading gigabytes."""
     weights = (weight for model in (pipe.unet, pipe.controlnet) for weight in model.parameters() if not weight.is_meta)
-    return digest(torch.cat([weight.detach().flatten()[:4].half().cpu() for weight in weights] or [torch.zeros(0)]).tolist())
+    return digest(
+        torch.cat([weight.detach().flatten()[:4].half().cpu() for weight in weights] or [torch.zeros(0)]).tolist()
+    )

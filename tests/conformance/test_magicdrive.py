@@ -23,7 +23,9 @@ from tests.conformance.cases import Cases, uniform
 from tests.conftest import shared
 
 HOME = shared("conformance/magicdrive")
-SUITES = {path.parent.name: Cases(path.parent) for path in sorted(HOME.glob("*/cases.json")) if path.parent.name != "video"}
+SUITES = {
+    path.parent.name: Cases(path.parent) for path in sorted(HOME.glob("*/cases.json")) if path.parent.name != "video"
+}
 RING = torch.tensor(Rig.nuscenes().neighbours)
 
 
@@ -87,7 +89,10 @@ def run_controlnet(run, inputs, timesteps):
     controlnet = magicdrive.load_controlnet(run / "controlnet")
     conditioning = controlnet.encode(layout_of(inputs), inputs["prompt_embeds"])
     *down, mid = controlnet(inputs["sample"].flatten(0, 1), torch.tensor(timesteps).repeat_interleave(6), conditioning)
-    return {f"down.{index}": each for index, each in enumerate(down)} | {"mid": mid, "context": conditioning.context.tokens}
+    return {f"down.{index}": each for index, each in enumerate(down)} | {
+        "mid": mid,
+        "context": conditioning.context.tokens,
+    }
 
 
 def run_unet(run, inputs, timestep):
@@ -107,7 +112,10 @@ def run_pipeline(run, inputs, bbox_max_length=0, **options):
     pipe = MagicBEVPipeline.from_pretrained(run, base_model=run / "base", device_map="cpu")
     predictions = []
     pipe.unet.register_forward_hook(lambda module, arguments, output: predictions.append(output))
-    ours = {"use_zero_map_as_unconditional": "zero_map_guidance", "conditional_latents_change_every_input": "renoise_given"}
+    ours = {
+        "use_zero_map_as_unconditional": "zero_map_guidance",
+        "conditional_latents_change_every_input": "renoise_given",
+    }
     latents = pipe(
         layout=layout_of(inputs).padded(bbox_max_length),
         null_camera="camera_param" not in inputs,
@@ -141,7 +149,10 @@ def test_model_case(published, suite, case):
 @pytest.mark.parametrize("name", SUITES)
 def test_published_configs_give_the_image_size(name):
     folder = SUITES[name].folder
-    assert list(magicdrive.read_info(folder).image_size) == json.loads((folder / "unet/config.json").read_text())["img_size"]
+    assert (
+        list(magicdrive.read_info(folder).image_size)
+        == json.loads((folder / "unet/config.json").read_text())["img_size"]
+    )
 
 
 # From nuScenes' records to the model's inputs.
@@ -193,7 +204,9 @@ def test_cameras(scenes, number):
 def test_boxes(scenes, number):
     scene, name = scenes[number], f"sample-{number}"
     mount, layout = scene.rig.ego_from_lidar, published_layout(scene)
-    raw = Boxes.from_array(INPUTS[f"{name}.boxes"], INPUTS[f"{name}.labels"], convention="magicdrive", ego_from_lidar=mount)
+    raw = Boxes.from_array(
+        INPUTS[f"{name}.boxes"], INPUTS[f"{name}.labels"], convention="magicdrive", ego_from_lidar=mount
+    )
     assert raw.names == scene.boxes.names
     np.testing.assert_allclose(raw.centers, scene.boxes.centers, atol=1e-4)
     assert (layout.slots[0] == Slot.BOX).sum(dim=1).tolist() == FACTS["boxes_per_view"][number]

@@ -11,7 +11,7 @@ boxes:
   - {label: motorcycle, center: [-6.5, -3.4]}
   - {label: bicycle, center: [13.0, 3.6], size: [1.7, 0.6, 1.6], yaw_deg: 180}
   - {label: pedestrian, center: [7.0, -7.6]}
-  - {label: pedestrian, center: [8.0, 11.0], yaw_deg: 180}
+  - {label: pedestrian, center: [1.5, 10.5], yaw_deg: 180}
   - {label: traffic_cone, center: [0.5, -6.8]}
   - {label: traffic_cone, center: [-1.2, -6.8]}
   - {label: barrier, center: [-3.8, -6.8], yaw_deg: 90}

@@ -31,7 +31,11 @@ class Index:
     """`clips` own runs of `samples`, which own runs of `captures` and `boxes`. Poses are in the world frame."""
 
     def __init__(self, root: Path, version: str) -> None:
-        sources = [*root.glob(f"{version}/*.json"), *root.glob("maps/expansion/*.json"), *root.glob("can_bus/*_pose.json")]
+        sources = [
+            *root.glob(f"{version}/*.json"),
+            *root.glob("maps/expansion/*.json"),
+            *root.glob("can_bus/*_pose.json"),
+        ]
         stats = sorted((path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in sources)
         home = cache_folder() / "index" / digest(root.resolve(), version)
         self.folder = home / digest(_FORMAT, stats)

@@ -1,7 +1,7 @@
 """Our own maps in nuScenes' map expansion format.
 
-The devkit opens a map only under the name of one of nuScenes' four places. So the towns of all clips lie side by side in
-one file under such a name, each on a plot of its own.
+The devkit opens a map only under the name of one of nuScenes' four places. So the towns of all clips lie side by side
+in one file under such a name, each on a plot of its own.
 """
 
 import math
@@ -21,7 +21,12 @@ _MARGIN = 100.0  # of map around the ego car's path
 _EMPTY_LAYERS = ("road_segment", "lane", "traffic_light", "lane_connector")
 _UNKNOWN_FIELDS: dict[str, dict[str, Any]] = {
     "ped_crossing": {"road_segment_token": None},
-    "stop_line": {"stop_line_type": "STOP_SIGN", "ped_crossing_tokens": [], "traffic_light_tokens": [], "road_block_token": None},
+    "stop_line": {
+        "stop_line_type": "STOP_SIGN",
+        "ped_crossing_tokens": [],
+        "traffic_light_tokens": [],
+        "road_block_token": None,
+    },
     "carpark_area": {"orientation": 0.0, "road_block_token": None},
     "road_divider": {"road_segment_token": None},
     "lane_divider": {"lane_divider_segments": []},
@@ -53,7 +58,7 @@ def expansion(drives: Iterable[tuple[Scene, np.ndarray]]) -> dict[str, Any]:
             return [add("node", x=x, y=y) for x, y in points.tolist()]
 
         for layer in MAP_LAYERS:
-            for shape in shapely.simplify(vectors.shapes.within(layer, patch), 0.005):
+            for shape in vectors.shapes.within(layer, patch):
                 if layer in LINE_LAYERS:
                     link: dict[str, Any] = {"line_token": add("line", node_tokens=nodes(shape))}
                 else:

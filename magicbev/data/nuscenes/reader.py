@@ -84,7 +84,8 @@ class Dataset:
         self.masks = {clip["log"]["token"]: clip["mask"] for clip in chosen}
         """The file of each log's map mask."""
         self.clips = [
-            Clip(c["name"], Lazy(partial(self._scene, c), range(c["start"], c["stop"])), c["token"], c["log"]) for c in chosen
+            Clip(c["name"], Lazy(partial(self._scene, c), range(c["start"], c["stop"])), c["token"], c["log"])
+            for c in chosen
         ]
 
     def _scene(self, clip: dict[str, Any], number: int) -> Scene:
@@ -130,7 +131,7 @@ class Dataset:
         poses = np.linalg.inv(world_from_ego) @ _matrices(rows["pose"])
         angles = frames.angles_from_rotation(poses[:, :3, :3])
         labels = [CLASS_IDS.get(category, IGNORED) for category in notes["category"]]
-        velocities = rows["velocity"] @ world_from_ego[:2, :2]
+        velocities = rows["velocity"] @ np.linalg.inv(world_from_ego[:2, :2]).T
         return Boxes(poses[:, :3, 3], rows["size"], angles[:, 0], labels, angles[:, 1:], velocities, notes)
 
 

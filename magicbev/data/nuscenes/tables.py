@@ -17,9 +17,20 @@ Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 
 _NAMES = (
-    "attribute calibrated_sensor category ego_pose instance log map sample sample_annotation sample_data scene sensor "
-    "visibility"
-).split()
+    "attribute",
+    "calibrated_sensor",
+    "category",
+    "ego_pose",
+    "instance",
+    "log",
+    "map",
+    "sample",
+    "sample_annotation",
+    "sample_data",
+    "scene",
+    "sensor",
+    "visibility",
+)
 _VISIBILITY = ("v0-40", "v40-60", "v60-80", "v80-100")
 
 
@@ -30,9 +41,16 @@ def sample_rows(clip: Clip, scene: Scene, captures: dict[str, Capture]) -> Table
     rig, exposures = scene.rig, scene.world_from_exposures
     for channel, capture in captures.items():
         view = None if channel == LIDAR else rig.names.index(channel)
-        sensor = {"token": digest("sensor", channel), "channel": channel, "modality": "lidar" if view is None else "camera"}
+        sensor = {
+            "token": digest("sensor", channel),
+            "channel": channel,
+            "modality": "lidar" if view is None else "camera",
+        }
         mount = _pose(rig.ego_from_lidar if view is None else rig.ego_from_camera[view])
-        mount |= {"sensor_token": sensor["token"], "camera_intrinsic": [] if view is None else rig.intrinsics[view].tolist()}
+        mount |= {
+            "sensor_token": sensor["token"],
+            "camera_intrinsic": [] if view is None else rig.intrinsics[view].tolist(),
+        }
         pose = _pose(scene.world_from_ego if view is None or exposures is None else exposures[view])
         height, width = (0, 0) if view is None else rig.image_sizes[view].tolist()
         own = {"token": capture.token, "timestamp": _time(capture.timestamp)}
@@ -86,7 +104,10 @@ def merge(parts: Iterable[Tables]) -> Tables:
             unique[name].update((row["token"], row) for row in rows)
 
     def sensor_in_scene(row: Row) -> tuple[str, str]:
-        mount, sample = unique["calibrated_sensor"][row["calibrated_sensor_token"]], unique["sample"][row["sample_token"]]
+        mount, sample = (
+            unique["calibrated_sensor"][row["calibrated_sensor_token"]],
+            unique["sample"][row["sample_token"]],
+        )
         return mount["sensor_token"], sample["scene_token"]
 
     _chain(unique["sample_data"].values(), sensor_in_scene)
@@ -109,7 +130,11 @@ def _chain(rows: Iterable[Row], owner: Any) -> dict[Any, list[Row]]:
 
 
 def _ends(chain: list[Row], noun: str) -> Row:
-    return {f"nbr_{noun}s": len(chain), f"first_{noun}_token": chain[0]["token"], f"last_{noun}_token": chain[-1]["token"]}
+    return {
+        f"nbr_{noun}s": len(chain),
+        f"first_{noun}_token": chain[0]["token"],
+        f"last_{noun}_token": chain[-1]["token"],
+    }
 
 
 def _named(table: str, name: str) -> Row:

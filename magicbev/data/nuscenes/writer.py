@@ -67,7 +67,9 @@ class DatasetWriter:
         if changed := [key for key in begun | self.job if begun.get(key) != self.job.get(key)]:
             self._lock.release()
             was = ", ".join(f"{key} {begun.get(key)!r}" for key in changed)
-            raise InputError(f"{self.out} was begun with {was}. Repeat that command to finish it, or choose another --out.")
+            raise InputError(
+                f"{self.out} was begun with {was}. Repeat that command to finish it, or choose another --out."
+            )
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -113,20 +115,27 @@ class DatasetWriter:
         for token in dict.fromkeys(log["token"] for log in logs):
             masks.setdefault(self.source.masks[token] if self.source else _BLANK_MASK, []).append(token)
         self._write_maps(entries, masks)
-        general = {
+        general: tables.Tables = {
             "log": logs,
             "map": [
                 {"token": digest("map", name), "category": "semantic_prior", "filename": name, "log_tokens": tokens}
                 for name, tokens in masks.items()
             ],
             "scene": [
-                {"token": clip.token, "name": clip.name, "log_token": log["token"], "description": own[0]["description"]}
+                {
+                    "token": clip.token,
+                    "name": clip.name,
+                    "log_token": log["token"],
+                    "description": own[0]["description"],
+                }
                 for clip, log, own in zip(self.clips, logs, entries, strict=True)
             ],
         }
         samples = [entry for own in entries for entry in own]
         header = {"format_version": RECORD_VERSION, "magicbev": magicbev.__version__}
-        write_json(self.out / RECORD, header | self.job | {"samples": [entry["details"] for entry in samples]}, indent=1)
+        write_json(
+            self.out / RECORD, header | self.job | {"samples": [entry["details"] for entry in samples]}, indent=1
+        )
         with atomic(self._tables) as aside:
             for name, rows in tables.merge([general, *(entry["rows"] for entry in samples)]).items():
                 write_json(aside / f"{name}.json", rows)
@@ -137,7 +146,9 @@ class DatasetWriter:
             Image.new("L", (16, 16)).save(self._file(_BLANK_MASK))
             paths = (np.array([entry["position"] for entry in own]) for own in entries)
             scenes = (self._placed(index, clip[0]) for index, clip in enumerate(self.clips))
-            write_json(self.out / f"maps/expansion/{maps.LOCATION}.json", maps.expansion(zip(scenes, paths, strict=True)))
+            write_json(
+                self.out / f"maps/expansion/{maps.LOCATION}.json", maps.expansion(zip(scenes, paths, strict=True))
+            )
             return
         root = self.source.root
         names = [*masks, *{f"maps/expansion/{Path(clip.log['location']).name}.json" for clip in self.clips}]

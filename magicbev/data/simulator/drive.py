@@ -34,7 +34,10 @@ class Drive:
         self.seed, self.device = seed, device
         self.rig = rig or Rig.nuscenes().cropped(IMAGE_SIZE)
         rng = np.random.default_rng([VERSION, seed])
-        time, sky = pick(rng, {"day": 0.52, "dusk": 0.22, "night": 0.26}), pick(rng, {"clear": 0.6, "rain": 0.23, "fog": 0.17})
+        time, sky = (
+            pick(rng, {"day": 0.52, "dusk": 0.22, "night": 0.26}),
+            pick(rng, {"clear": 0.6, "rain": 0.23, "fog": 0.17}),
+        )
         self.weather = Weather(time, sky, rng.uniform(-np.pi, np.pi), int(rng.integers(2**31)))
         density = float(np.exp(rng.uniform(np.log(0.48), np.log(2.4))))
         self.town = Town.random(rng, density)

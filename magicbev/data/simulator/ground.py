@@ -1,7 +1,7 @@
 """The ground around the ego car, painted as one texture: paving, markings, shadows and lamplight.
 
-The texture keeps the world's axes, and holds a point p (from the ego car) at p / (|p| + `SQUEEZE`) of -1..1. That reaches
-the horizon, and spends its texels much as a camera spends its pixels.
+The texture keeps the world's axes, and holds a point p (from the ego car) at p / (|p| + `SQUEEZE`) of -1..1. That
+reaches the horizon, and spends its texels much as a camera spends its pixels.
 """
 
 from collections.abc import Iterator
@@ -87,7 +87,9 @@ class Ground:
         _fill(light, shadows, origin, 200 * weather.ambient)
         if weather.lamps:
             pools, lamps = np.zeros_like(light), things["position"][things["kind"] == STREET_LAMP]
-            _fill(pools, shapely.polygons(lamps[:, None] + 5.5 * circle), origin, weather.lamps * np.array([92, 72, 36]))
+            _fill(
+                pools, shapely.polygons(lamps[:, None] + 5.5 * circle), origin, weather.lamps * np.array([92, 72, 36])
+            )
             light = cv2.add(light, cv2.blur(cv2.blur(pools, (15, 15)), (15, 15)))
         _fill(light, shapely.polygons(bases[solid["kind"] < BUILDING]), origin, 110 * weather.ambient)
         return cv2.blur(light, (3, 3))

@@ -83,7 +83,9 @@ class Renderer:
         )
         if weather.lamps:
             light += self._headlights(points)
-        table = np.column_stack([parts.colours, parts.glows, parts.has_windows, np.linalg.norm(parts.axes, axis=1)[:, :2]])
+        table = np.column_stack(
+            [parts.colours, parts.glows, parts.has_windows, np.linalg.norm(parts.axes, axis=1)[:, :2]]
+        )
         surface = self._tensor(table.T.copy()).index_select(1, solid)
         colour, glows, has_windows, half_sizes = surface[:3], surface[3], surface[4], surface[5:]
         colour = colour * light.lerp_(light.new_tensor(1.15), glows * max(weather.lamps, 0.5))

@@ -45,7 +45,7 @@ def lane_offset(network: RoadNetwork, lane: int, travel: int) -> float:
 
 
 def plan(rng: np.random.Generator, network: RoadNetwork, place: Place, turning: float, going_on: float = 1) -> Route:
-    """A route from `place`. At each junction it goes on with chance `going_on`, and then turns with chance `turning`."""
+    """A route from `place`. At a junction it goes on with chance `going_on`, then turns with chance `turning`."""
     pieces: list[tuple[np.ndarray, int | None]] = []
     while True:
         road = network.roads[place.road]

@@ -22,7 +22,9 @@ _TRAINING, _SIMULATE = 10**9, 10**10  # the first seed of each
 def held_out(clips: int = len(HELD_OUT_SEEDS)) -> list[Clip]:
     """The first `clips` clips of the frozen set on which every simulator figure is measured."""
     if not 1 <= clips <= len(HELD_OUT_SEEDS):
-        raise InputError(f"The held-out set has {len(HELD_OUT_SEEDS)} clips: ask for sim:1 to sim:{len(HELD_OUT_SEEDS)}.")
+        raise InputError(
+            f"The held-out set has {len(HELD_OUT_SEEDS)} clips: ask for sim:1 to sim:{len(HELD_OUT_SEEDS)}."
+        )
     return [_clip(f"held-out-{seed:02}", seed, HELD_OUT_FRAMES) for seed in HELD_OUT_SEEDS[:clips]]
 
 
@@ -54,9 +56,9 @@ def _varied_rig(rng: np.random.Generator, size: tuple[int, int]) -> Rig:
     rig, spread = Rig.nuscenes().cropped(size), rng.choice([0.1, 1.0], p=[0.55, 0.45])
     views = len(rig)
     # Turned about the camera's own axes: z is roll, y is yaw and x is pitch.
-    angles = spread * np.radians(rng.normal(0, [1, 4, 2.5], (views, 3)) + [0, rng.uniform(-20, 20), 0])
+    angles = spread * np.radians(rng.normal(0, [1, 4, 2.5], (views, 3)) + np.r_[0, rng.uniform(-20, 20), 0])
     poses = rig.ego_from_camera @ frames.pose(np.zeros(3), frames.rotation_from_angles(angles))
-    poses[:, :3, 3] += spread * (rng.normal(0, 0.08, (views, 3)) + [0, 0, rng.uniform(-0.35, 0.8)])
+    poses[:, :3, 3] += spread * (rng.normal(0, 0.08, (views, 3)) + np.r_[0, 0, rng.uniform(-0.35, 0.8)])
     intrinsics = rig.intrinsics.copy()
     intrinsics[:, [0, 1], [0, 1]] *= np.exp(spread * rng.uniform(-0.45, 0.2, (views, 1)))
     intrinsics[:, :2, 2] += rng.normal(0, 0.015 * size[0], (views, 2))

@@ -151,7 +151,9 @@ class _Verge:
     def kerbside(self, density: float) -> Iterator[np.ndarray]:
         """Parked vehicles and worksites, where there is a parking strip."""
         station, middle = self.start + 4, -self.road.shoulder / 2
-        while self.road.shoulder >= 2 and (station := station + 1.2 + self.rng.exponential(17 / density)) < self.stop - 26:
+        while (
+            self.road.shoulder >= 2 and (station := station + 1.2 + self.rng.exponential(17 / density)) < self.stop - 26
+        ):
             name = pick(self.rng, _KERBSIDE)
             if name != "worksite":
                 thing = new_thing(self.rng, name)
@@ -160,7 +162,9 @@ class _Verge:
                 station += length
                 continue
             for step in range(self.rng.integers(2, 5)):
-                yield self.place(new_thing(self.rng, "traffic_cone"), station + 1.5 * step, middle + self.rng.uniform(-1, 1))
+                yield self.place(
+                    new_thing(self.rng, "traffic_cone"), station + 1.5 * step, middle + self.rng.uniform(-1, 1)
+                )
             for step in range(self.rng.integers(2, 4)):
                 yield self.place(new_thing(self.rng, "barrier"), station + 7 + 3.1 * step, middle - 0.9, np.pi / 2)
             if self.rng.random() < 0.75:

@@ -30,12 +30,14 @@ class Traffic:
 
     def __init__(self, rng: np.random.Generator, network: RoadNetwork, density: float) -> None:
         self._agents = _spawn(rng, network, density)
-        self._things = np.array([agent.thing for agent in self._agents], dtype=THING)
+        self._things: np.ndarray = np.array([agent.thing for agent in self._agents], dtype=THING)
         self._walks = self._things["kind"] == CLASS_IDS["pedestrian"]
         self._cruise = np.array([agent.cruise for agent in self._agents])
         self._ends = np.array([(len(agent.route.points) - 3) * STEP for agent in self._agents])
         longest = max(len(agent.route.points) for agent in self._agents)
-        self._points = np.stack([a.route.points[np.arange(longest).clip(max=len(a.route.points) - 1)] for a in self._agents])
+        self._points = np.stack(
+            [a.route.points[np.arange(longest).clip(max=len(a.route.points) - 1)] for a in self._agents]
+        )
         self._passages = [list(agent.route.passages) for agent in self._agents]
         # Per junction and in order of arrival, each agent with those before it whose paths it would cross.
         self._queues: dict[int, dict[int, set[int]]] = defaultdict(dict)
@@ -48,7 +50,9 @@ class Traffic:
         tick, share = divmod((time + _WARM_UP) / _TICK, 1)
         while len(self._along) < tick + 2:
             self._advance()
-        along, speed = ((1 - share) * log[int(tick)] + share * log[int(tick) + 1] for log in (self._along, self._speeds))
+        along, speed = (
+            (1 - share) * log[int(tick)] + share * log[int(tick) + 1] for log in (self._along, self._speeds)
+        )
         things = self._things.copy()
         things["position"], direction = self._poses(along)
         things["yaw"] = np.arctan2(direction[:, 1], direction[:, 0])
@@ -136,7 +140,9 @@ def _spawn(rng: np.random.Generator, network: RoadNetwork, density: float) -> li
                         if index == 0 and offset == home.offset and abs(station - home.station) < 15:
                             continue
                         name = pick(rng, _VEHICLES)
-                        route = plan(rng, network, Place(index, station, travel, offset), 0.0 if name == "bus" else 0.45)
+                        route = plan(
+                            rng, network, Place(index, station, travel, offset), 0.0 if name == "bus" else 0.45
+                        )
                         cruise = rng.uniform(4, 6) if name == "bicycle" else limit * rng.uniform(0.85, 1.1)
                         agents.append(_Agent(new_thing(rng, name), route, cruise))
                 for sign in (-1, 1):

@@ -13,7 +13,11 @@ _LIGHT = {
     "night": ((0.02, 0.03, 0.1), (0.09, 0.12, 0.23), (0.25, 0.28, 0.4), (0.05, 0.06, 0.08), 0.9, 1.0),
 }
 # Per weather: how overcast it is, the tint of the overcast, and metres at which haze hides two thirds.
-_AIR = {"clear": (0.0, (1, 1, 1), 420.0), "rain": (0.8, (0.62, 0.7, 0.8), 170.0), "fog": (0.97, (1.05, 1.07, 1.09), 55.0)}
+_AIR = {
+    "clear": (0.0, (1, 1, 1), 420.0),
+    "rain": (0.8, (0.62, 0.7, 0.8), 170.0),
+    "fog": (0.97, (1.05, 1.07, 1.09), 55.0),
+}
 
 
 @dataclass(frozen=True)
@@ -73,8 +77,8 @@ class Weather:
         sky += np.exp(5 * (towards_sun[..., None] - 1)) * self.sunlight * 0.5 * (1 - overcast)
 
         # Clouds lie in a level sheet, and so flatten towards the horizon.
-        sheet = (32 + 3.5 * axis * scale / (scale - 0.85).clip(min=0.15) for axis in (x, y))
-        noise = cv2.remap(rng.normal(size=(64, 64)), *sheet, cv2.INTER_CUBIC)[..., None]
+        across, along = (32 + 3.5 * axis * scale / (scale - 0.85).clip(min=0.15) for axis in (x, y))
+        noise = cv2.remap(rng.normal(size=(64, 64)), across, along, cv2.INTER_CUBIC)[..., None]
         cover = (noise - rng.uniform(0.2, 1.2)).clip(0, 1) * (up * 6).clip(max=1) * (self.sky != "fog")
         cloud = self.horizon * 0.72 if self.sky == "rain" else self.horizon * 0.7 + self.horizon.max() * 0.32
         sky += (cloud - sky) * cover * 0.8
