@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from magicbev.errors import InputError
     from magicbev.generator.pipeline import MagicBEVPipeline
+    from magicbev.heads import load_head
     from magicbev.scene import BevMap, Boxes, Clip, Rig, Scene
 
 __version__ = "0.1.0"
-__all__ = ["BevMap", "Boxes", "Clip", "InputError", "MagicBEVPipeline", "Rig", "Scene"]
+__all__ = ["BevMap", "Boxes", "Clip", "InputError", "MagicBEVPipeline", "Rig", "Scene", "load_head"]
 
-_HOMES = {"InputError": "errors", "MagicBEVPipeline": "generator.pipeline"}
+_HOMES = {"InputError": "errors", "MagicBEVPipeline": "generator.pipeline", "load_head": "heads"}
 
 
 def __getattr__(name: str) -> Any:

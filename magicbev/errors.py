@@ -17,7 +17,12 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(known)}.")
 
 
+def has_extra(extra: str) -> bool:
+    """Whether the package that an extra installs is there."""
+    return find_spec({"fid": "torch_fidelity"}.get(extra, extra)) is not None
+
+
 def require_extra(extra: str, purpose: str) -> None:
-    """Refuse to go on without the package of the same name that an extra installs."""
-    if find_spec(extra) is None:
+    """Refuse to go on without an extra."""
+    if not has_extra(extra):
         raise InputError(f"{purpose} needs the {extra} extra. In magicbev's folder, run: pip install '.[{extra}]'")

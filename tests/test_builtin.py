@@ -8,7 +8,7 @@ import torch
 
 from magicbev import Boxes, MagicBEVPipeline
 from magicbev.data import simulator
-from magicbev.generator import hub, latents
+from magicbev.generator import checkpoints, latents
 from magicbev.scene import frames
 from magicbev.scene.raycast import Rays, Solids, cast
 
@@ -28,7 +28,7 @@ def owners(scene):
 
 
 def test_the_weights_fit_their_budget():
-    assert sum(path.stat().st_size for path in hub.BUILTIN.rglob("*") if path.is_file()) <= 14e6
+    assert sum(path.stat().st_size for path in checkpoints.BUILTIN.rglob("*") if path.is_file()) <= 14e6
 
 
 @torch.no_grad()

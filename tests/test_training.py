@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from magicbev import InputError, MagicBEVPipeline
+from magicbev import InputError, MagicBEVPipeline, load_head
 from magicbev.generator.checkpoints import load_autoencoder
 from magicbev.training import captions
 from magicbev.training.generator import GeneratorTask
@@ -29,6 +30,23 @@ def logged(run, figure="loss"):
 def test_every_recipe_takes_a_step(path, tmp_path):
     train(path, tmp_path, ["steps=1", "scenes=1", "batch_size=1"])
     assert np.isfinite(logged(tmp_path)).all() and load_autoencoder(tmp_path)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("perception/*/*.yaml")), ids=lambda path: path.stem)
+def test_every_head_recipe_trains_on_a_dataset(path, excerpt, tmp_path, monkeypatch):
+    small = ["config.input_size=[32, 64]", "config.cell=6.4", "imagenet=false", "batch_size=1", "steps=2"]
+    program = [ROOT / "train/head.py", path, "--out", tmp_path, f"data={excerpt}", "split=mini_val", *small]
+    monkeypatch.setattr(sys, "argv", list(map(str, program)))
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    head = load_head("bevdet", tmp_path)
+    assert np.isfinite(logged(tmp_path)).all() and head.info.imagery == "real"
+    assert head.info.frame_interval == (0.5 if head.history else None)
+
+
+def test_a_head_never_trains_on_the_held_out_set(tmp_path):
+    with pytest.raises(InputError, match="held-out"):
+        train(ROOT / "perception/bevdet/builtin.yaml", tmp_path, ["data=sim:3"])
 
 
 def test_the_generator_learns_and_its_run_generates(tmp_path):

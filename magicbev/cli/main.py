@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 
 Out = Annotated[Path, Option(help="A new or empty folder.", metavar="DIR")]
+Split = Annotated[str | None, Option(help="An official nuScenes split, such as val.", metavar="S")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 BaseModel = Annotated[
     str | None, Option(help="A folder or hub id of Stable Diffusion 1.5, for a MagicDrive checkpoint.", metavar="M")
@@ -43,9 +44,10 @@ def generate(
     model: Annotated[
         str | None, Option(help="builtin, a folder or a hub id. A real dataset requires it.", metavar="M")
     ] = None,
-    split: Annotated[str | None, Option(help="An official nuScenes split, such as val.", metavar="S")] = None,
+    split: Split = None,
     prompt: Annotated[str | None, Option(help="Replaces each scene's own.", metavar="P")] = None,
     seed: Seed = 0,
+    every: Annotated[int, Option(help="Only every Nth frame of each clip.", metavar="N")] = 1,
     limit: Annotated[int | None, Option(help="Only the first N samples.", metavar="N")] = None,
     steps: Annotated[int | None, Option(help="Denoising steps. By default the model's.", metavar="N")] = None,
     guidance: Annotated[float | None, Option(help="Guidance scale. By default the model's.", metavar="G")] = None,
@@ -69,6 +71,7 @@ def generate(
         split=split,
         prompt=prompt,
         seed=seed,
+        every=every,
         limit=limit,
         steps=steps,
         guidance=guidance,
@@ -78,6 +81,37 @@ def generate(
         base_model=base_model,
     )
     print(f"Wrote {out}. See {out / 'preview.png'}")
+
+
+@app.command()
+def score(
+    data: Annotated[str, Argument(help="A nuScenes-format dataroot, or sim:N for N held-out simulator clips.")],
+    out: Out,
+    head: Annotated[
+        list[str] | None,
+        Option(
+            help="bevdet (the default) or module:Class, with optional weights. Repeat for more.",
+            metavar="NAME[=WEIGHTS]",
+        ),
+    ] = None,
+    split: Split = None,
+    reference: Annotated[
+        str | None,
+        Option(help="The same samples with their true images. Generated data finds its own.", metavar="DATA"),
+    ] = None,
+    results: Annotated[Path | None, Option(help="A nuScenes submission to score.", metavar="FILE")] = None,
+    fid: Annotated[bool, Option("--fid", help="Add FID. Downloads Inception's weights.")] = False,
+    dino: Annotated[bool, Option("--dino", help="Add the Frechet distance on DINOv2. Downloads its weights.")] = False,
+) -> None:
+    """Check whether images show what their labels say."""
+    from magicbev.workflows.score import score
+
+    result = score(data, out, head or (), split=split, reference=reference, results=results, fid=fid, dino=dino)
+    for name, figures in result["heads"].items():
+        for figure in ("mAP", "NDS", "road IoU", "vehicle IoU"):
+            if known := {key: value for key, value in figures.get(figure, {}).items() if value is not None}:
+                print(f"{name} {figure}: " + ", ".join(f"{key} {value:.3f}" for key, value in known.items()))
+    print(f"Wrote {out / 'report.html'}")
 
 
 @app.command()
@@ -114,7 +148,7 @@ def train(
     overrides: Annotated[list[str] | None, Argument(help="Changes to the recipe, as key=value.")] = None,
     steps: Annotated[int | None, Option(help="Short for steps=N.", metavar="N")] = None,
 ) -> None:
-    """Train a model on the simulator."""
+    """Train a generator, an autoencoder or a head from a recipe."""
     from magicbev.workflows.train import train
 
     train(recipe, out, [*(overrides or []), *([] if steps is None else [f"steps={steps}"])])

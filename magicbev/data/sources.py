@@ -1,8 +1,9 @@
 """What a command's SOURCE may be: a scene file, a nuScenes-format dataroot, or `sim:N`."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from magicbev.data import simulator
 from magicbev.data.nuscenes import Dataset
@@ -15,6 +16,8 @@ from magicbev.storage import digest
 class Source:
     """Clips, and where they came from."""
 
+    name: str
+    """As `open_source` takes it, from any folder."""
     clips: list[Clip]
     fingerprint: str
     """Changes when the layouts do."""
@@ -22,6 +25,27 @@ class Source:
     """`real` or `simulator`; None for a scene file, which has no images."""
     split: str | None = None
     dataset: Dataset | None = None
+    record: dict[str, Any] = field(default_factory=dict)
+    """How magicbev made it, if it did."""
+
+    @property
+    def drawn(self) -> tuple[tuple[int, int], float] | None:
+        """The arguments of `Rig.crops` that give the part of its images that a generator drew; None if none did."""
+        if "image_size" not in self.record:
+            return None
+        height, width = self.record["image_size"]
+        return (height, width), self.record["keep_width"] if self.record["source_size"] else 1.0
+
+    @property
+    def is_video(self) -> bool:
+        """Whether a clip's frames show one world. Recorded and rendered ones do, and those drawn apart do not."""
+        return self.drawn is None
+
+    def thinned(self, every: int) -> "Source":
+        """Only every so many frames of each clip."""
+        if every < 1:
+            raise InputError(f"--every must be at least 1, got {every}.")
+        return replace(self, clips=[replace(clip, frames=clip.frames[::every]) for clip in self.clips])
 
     def limited(self, samples: int | None) -> "Source":
         """Only the first `samples` frames."""
@@ -42,8 +66,11 @@ def open_source(source: str | Path, split: str | None = None) -> Source:
     path = Path(source)
     if path.is_dir():
         dataset = Dataset(path, split)
-        imagery = (dataset.record or {}).get("imagery", "real")
-        return Source(dataset.clips, dataset.index.folder.name, imagery, dataset.split, dataset)
+        record = dataset.record or {}
+        imagery = record.get("imagery", "real")
+        return Source(
+            str(path.resolve()), dataset.clips, dataset.index.folder.name, imagery, dataset.split, dataset, record
+        )
     simulated = re.fullmatch(r"sim:([0-9]{1,9})", str(source))
     if not simulated and not path.is_file():
         raise InputError(
@@ -52,5 +79,7 @@ def open_source(source: str | Path, split: str | None = None) -> Source:
     if split is not None:
         raise InputError(f"--split picks among a dataset's scenes, and {source} is not a dataset. Leave it out.")
     if simulated:
-        return Source(simulator.held_out(int(simulated[1])), f"simulator-{simulator.VERSION}", "simulator")
-    return Source([Clip(path.stem, [Scene.from_file(path)])], digest(path.read_bytes().hex()), None)
+        return Source(str(source), simulator.held_out(int(simulated[1])), f"simulator-{simulator.VERSION}", "simulator")
+    return Source(
+        str(path.resolve()), [Clip(path.stem, [Scene.from_file(path)])], digest(path.read_bytes().hex()), None
+    )

@@ -27,6 +27,8 @@ class Context:
     """(R, L), false for filler. None when there is none, which leaves the fastest kernels free to run."""
     neighbour_mask: Tensor | None = None
     """(R, 2), false where an open rig has no neighbour. None when every view has both."""
+    mean_text: Tensor | None = None
+    """(R, C)."""
     projected: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Each layer's keys and values of `tokens`, once it has made them."""
 

@@ -1,8 +1,7 @@
 """Loading a pipeline's components, strictly. A class named in a file is matched, never imported."""
 
 import inspect
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,24 @@ from safetensors import SafetensorError
 from transformers import CLIPTextModel, CLIPTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging as transformers_logging
 
+from magicbev import hub
 from magicbev.errors import InputError, unknown
-from magicbev.generator import hub
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.info import FORMAT_VERSION
 from magicbev.generator.unet import MultiViewUNet
+from magicbev.hub import read_json, require_match
+from magicbev.storage import ASSETS
 
+BUILTIN = ASSETS / "generator"
 MODELS = {"vae": AutoencoderKL, "text_encoder": CLIPTextModel, "unet": MultiViewUNet, "controlnet": BevControlNet}
 COMPONENTS = (*MODELS, "tokenizer", "scheduler")
 FILES = ("*.json", "*.txt", "*.safetensors", "*unet/*.bin", "*controlnet/*.bin", "hydra/*.yaml")
 """What a checkpoint of ours or of MagicDrive's may need from the hub. Optimiser states are not among them."""
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A checkpoint's configuration file."""
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}. Download or copy the checkpoint again.") from None
+def locate(name: str | Path, patterns: Sequence[str] = FILES, **options: Any) -> Path:
+    """The folder of `builtin`, a folder or a hub id."""
+    return BUILTIN if name == "builtin" else hub.locate(name, patterns, **options)
 
 
 def read_info(folder: Path) -> dict[str, Any]:
@@ -62,18 +61,7 @@ def load_component(folder: Path, name: str, **options: Any) -> Any:
 
 def load_autoencoder(name: str) -> AutoencoderKL:
     """The autoencoder of `builtin`, a folder or a hub id, in float32."""
-    return load_component(hub.locate(name, ["vae/*.json", "vae/*.safetensors"]), "vae").float()
-
-
-def require_match(source: object, missing: Iterable[str], unexpected: Iterable[str]) -> None:
-    """Refuse weights that do not fill their model exactly, where the libraries only warn."""
-    faults = [
-        f"{len(keys)} {kind} ({', '.join(keys[:4])}{', ...' * (len(keys) > 4)})"
-        for kind, keys in (("missing", sorted(missing)), ("unexpected", sorted(unexpected)))
-        if keys
-    ]
-    if faults:
-        raise InputError(f"The weights in {source} do not fit their config.json. Tensors: {' and '.join(faults)}.")
+    return load_component(locate(name, ["vae/*.json", "vae/*.safetensors"]), "vae").float()
 
 
 def build(kind: Callable[..., Any], arguments: dict[str, Any], section: str) -> Any:

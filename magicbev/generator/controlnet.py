@@ -1,7 +1,7 @@
 """The BEV ControlNet."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from diffusers.configuration_utils import register_to_config
@@ -45,6 +45,7 @@ class BevControlNet(Trunk):
         num_attention_heads: int = 8,
         cross_attention_dim: int = 768,
         norm_num_groups: int = 32,
+        modulation_dim: int | None = None,
         convention: str = "ego",
         class_token_dim: int = 768,
         box_channels: Sequence[int] = (768, 512, 512),
@@ -83,7 +84,8 @@ class BevControlNet(Trunk):
             if layout.projections is None or layout.rays is None:
                 raise InputError("This model has the geometry input, so its layouts need projections and rays.")
             hint = hint + self.geometry_encoder(*(t.flatten(0, 1).to(text) for t in (layout.projections, layout.rays)))
-        return Conditioning(Context.of(tokens.flatten(0, 1), layout.neighbours, attended.flatten(0, 1)), hint)
+        context = Context.of(tokens.flatten(0, 1), layout.neighbours, attended.flatten(0, 1))
+        return Conditioning(replace(context, mean_text=text.mean(dim=1).repeat_interleave(views, dim=0)), hint)
 
     def forward(self, sample: Tensor, timestep: Tensor, conditioning: Conditioning) -> list[Tensor]:
         """A residual for each of the UNet's skip connections, then one for its mid block."""

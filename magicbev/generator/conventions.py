@@ -15,7 +15,6 @@ PROJECTION_DETAIL = 4
 
 # Signs along length and width, and the share of the height, in mmdet3d's order of corners.
 _MAGICDRIVE_CORNERS = np.array([[1, 1, -1, -1, 1, 1, -1, -1], [-1, -1, -1, -1, 1, 1, 1, 1], [0, 1, 1, 0, 0, 1, 1, 0]]).T
-_NUSCENES_SIZE = (900, 1600)
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,10 @@ def _magicdrive_layout(scene: Scene, cell: float) -> Layout:
     # A view keeps every box in the half-space before it, judged by the box at its true height.
     true_corners = corners - scene.boxes.sizes[:, None] * [0, 0, 0.5]
     kept = np.stack([frames.transform(pose, true_corners)[..., 2] > 0 for pose in np.linalg.inv(lidar_from_camera)])
-    parameters = np.concatenate([_full_size_intrinsics(scene.rig), lidar_from_camera[:, :3]], axis=2)
+    # The weights read the intrinsics of nuScenes' 1600x900 images, at whatever size they draw.
+    parameters = np.concatenate(
+        [scene.rig.full_size_from_image @ scene.rig.intrinsics, lidar_from_camera[:, :3]], axis=2
+    )
     raster = scene.bev_map.rasterize(MAP_REACH, cell, scene.rig.ego_from_lidar)
     return _pack(scene, raster, parameters, np.stack([corners] * len(scene.rig)), kept.any(axis=-1), Slot.NULL)
 
@@ -82,15 +84,6 @@ def magicdrive_corners(boxes: Boxes) -> np.ndarray:
     )
 
 
-def _full_size_intrinsics(rig: Rig) -> np.ndarray:
-    """The weights read the intrinsics of nuScenes' 1600x900 images, at whatever size they draw."""
-    scales = _NUSCENES_SIZE[1] / rig.image_sizes[:, 1]
-    intrinsics = rig.intrinsics.copy()
-    intrinsics[:, :2] *= scales[:, None, None]
-    intrinsics[:, 1, 2] += _NUSCENES_SIZE[0] - rig.image_sizes[:, 0] * scales
-    return intrinsics
-
-
 def is_like_nuscenes(rig: Rig) -> bool:
     """Whether the cameras are nuScenes' own, in order, to within the spread of its cars' calibrations."""
     usual = Rig.nuscenes()
@@ -98,7 +91,7 @@ def is_like_nuscenes(rig: Rig) -> bool:
         return False
     apart = np.linalg.inv(usual.ego_from_camera) @ rig.ego_from_camera
     turn = np.arccos(((np.trace(apart[:, :3, :3], axis1=1, axis2=2) - 1) / 2).clip(-1, 1))
-    same_lens = np.allclose(_full_size_intrinsics(rig), usual.intrinsics, rtol=0.01, atol=55)
+    same_lens = np.allclose(rig.full_size_from_image @ rig.intrinsics, usual.intrinsics, rtol=0.01, atol=55)
     return same_lens and turn.max() < np.radians(4) and np.linalg.norm(apart[:, :3, 3], axis=1).max() < 0.25
 
 

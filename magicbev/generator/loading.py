@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from magicbev import hub
 from magicbev.errors import InputError, unknown
-from magicbev.generator import checkpoints, hub, magicdrive
+from magicbev.generator import checkpoints, magicdrive
 
 
 def load(
@@ -30,7 +31,7 @@ def load(
         raise InputError(f"Cannot use the device {device_map!r}. Try cpu or cuda. ({str(error)[:120]})") from None
     dtype = dtype or torch_dtype or (torch.float16 if device.type == "cuda" else torch.float32)
     hub_options = {key: options.pop(key) for key in hub.HUB_OPTIONS if key in options}
-    folder = hub.locate(name, checkpoints.FILES, **hub_options)
+    folder = checkpoints.locate(name, **hub_options)
     components = options
 
     if (folder / "model_index.json").exists():

@@ -1,6 +1,5 @@
 """Reading MagicDrive's published checkpoints. Upstream's names for parameters and settings stay in this file."""
 
-import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ from diffusers import UniPCMultistepScheduler
 from safetensors.torch import load_file
 
 from magicbev.errors import InputError
-from magicbev.generator.checkpoints import read_json, require_match
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.info import ModelInfo
 from magicbev.generator.unet import MultiViewUNet
+from magicbev.hub import read_json, read_pickle, require_match
 
 BASE_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 BASE_FILES = (
@@ -164,12 +163,4 @@ def _fill(model: Any, folder: Path, renames: dict[str, str], dtype: torch.dtype)
 
 def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
     path = folder / "diffusion_pytorch_model.safetensors"
-    if path.exists():
-        return load_file(path)
-    path = path.with_suffix(".bin")
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise InputError(f"{path} holds more than tensors, and could run code. It was not loaded.") from None
-    except (OSError, RuntimeError) as error:
-        raise InputError(f"Cannot read {path}. Download it again. ({str(error).partition('. ')[0]})") from None
+    return load_file(path) if path.exists() else read_pickle(path.with_suffix(".bin"))

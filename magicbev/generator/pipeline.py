@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import CLIPTextModel, PreTrainedTokenizerBase
 
 from magicbev.errors import InputError, require_extra, unknown
-from magicbev.generator import checkpoints, hub, loading
+from magicbev.generator import checkpoints, loading
 from magicbev.generator import latents as codec
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.conventions import LayoutFormat
@@ -125,7 +125,7 @@ class MagicBEVPipeline(DiffusionPipeline):
     @classmethod
     def download(cls, pretrained_model_name: str, **options: Any) -> str:
         """Fetch a checkpoint into the hub's cache, and return its folder."""
-        return str(hub.locate(pretrained_model_name, checkpoints.FILES, **options))
+        return str(checkpoints.locate(pretrained_model_name, **options))
 
     def save_pretrained(self, save_directory: str | Path, **options: Any) -> None:
         """Save a self-contained folder, with a model card unless there is one."""

@@ -21,6 +21,7 @@ TRUNK_KEYS = (
     "num_attention_heads",
     "cross_attention_dim",
     "norm_num_groups",
+    "modulation_dim",
 )
 """The configuration that a UNet and its ControlNet must share."""
 
@@ -37,7 +38,9 @@ class Trunk(ModelMixin, AttentionMixin, ConfigMixin, PeftAdapterMixin):
         widths = self.config.block_out_channels
         self.conv_in = nn.Conv2d(self.config.latent_channels, widths[0], 3, padding=1)
         self.time_proj = Timesteps(widths[0], flip_sin_to_cos=True, downscale_freq_shift=0)
-        self.time_embedding = TimestepEmbedding(widths[0], 4 * widths[0])
+        self.time_embedding = TimestepEmbedding(widths[0], self.block_settings["temb_channels"])
+        modulation = self.config.modulation_dim
+        self.text_proj = nn.Linear(self.config.cross_attention_dim, modulation) if modulation else None
         self.down_blocks = nn.ModuleList(
             get_down_block(
                 "CrossAttnDownBlock2D" if level in self.config.attention_levels else "DownBlock2D",
@@ -57,7 +60,8 @@ class Trunk(ModelMixin, AttentionMixin, ConfigMixin, PeftAdapterMixin):
     def block_settings(self) -> dict[str, Any]:
         """Arguments that all of diffusers' blocks take."""
         return {
-            "temb_channels": 4 * self.config.block_out_channels[0],
+            "temb_channels": self.config.modulation_dim or 4 * self.config.block_out_channels[0],
+            "resnet_time_scale_shift": "scale_shift" if self.config.modulation_dim else "default",
             "resnet_eps": 1e-5,
             "resnet_act_fn": "silu",
             "resnet_groups": self.config.norm_num_groups,
@@ -75,6 +79,8 @@ class Trunk(ModelMixin, AttentionMixin, ConfigMixin, PeftAdapterMixin):
     def descend(self, hidden: Tensor, timestep: Tensor, context: Context) -> tuple[list[Tensor], Tensor]:
         """From `conv_in`'s output to every skip connection and the mid block's output, and the time embedding."""
         time = self.time_embedding(self.time_proj(timestep.reshape(-1)).to(hidden.dtype))
+        if self.text_proj is not None:
+            time = time + self.text_proj(context.mean_text)
         features = [hidden]
         for block in self.down_blocks:
             hidden, skips = block(hidden, time, **context_for(block, context))

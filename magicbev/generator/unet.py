@@ -16,6 +16,8 @@ class MultiViewUNet(Trunk):
 
     Args:
         attention_levels: which levels, counted from the finest, have transformer blocks. The mid block always has one.
+        modulation_dim: if set, the timestep and the mean text embedding scale and shift every ResNet block, through an
+            embedding of this width. A small model learns light and weather far sooner so than by attention alone.
         neighbour_attention: `add`, `concat`, `self`, or None for views that do not see each other.
         connector: how that attention joins the residual stream: `zero_linear`, `gated` or `none`.
     """
@@ -30,6 +32,7 @@ class MultiViewUNet(Trunk):
         num_attention_heads: int = 8,
         cross_attention_dim: int = 768,
         norm_num_groups: int = 32,
+        modulation_dim: int | None = None,
         neighbour_attention: str | None = "add",
         connector: str = "zero_linear",
     ) -> None:

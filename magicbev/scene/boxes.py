@@ -179,6 +179,15 @@ class Boxes:
         """(N, 8, 3), in the order of `UNIT_CORNERS`."""
         return self.centers[:, None] + UNIT_CORNERS @ self.half_axes.swapaxes(1, 2)
 
+    @property
+    def footprints(self) -> np.ndarray:
+        """(N, 4, 2) outlines seen from above, anticlockwise."""
+        return self.corners[:, [1, 5, 7, 3], :2] / 2 + self.corners[:, [0, 4, 6, 2], :2] / 2
+
+    def contains(self, points: np.ndarray) -> np.ndarray:
+        """(N, M) whether each box holds each of the points (M, 3)."""
+        return (np.abs((points - self.centers[:, None]) @ self.rotations) <= self.sizes[:, None] / 2).all(axis=-1)
+
     def transformed(self, new_from_ego: np.ndarray) -> "Boxes":
         """The same boxes, described in another frame."""
         angles = frames.angles_from_rotation(new_from_ego[:3, :3] @ self.rotations)
@@ -187,5 +196,5 @@ class Boxes:
             centers=frames.transform(new_from_ego, self.centers),
             yaws=angles[:, 0],
             tilts=angles[:, 1:],
-            velocities=self.velocities @ new_from_ego[:2, :2].T,
+            velocities=frames.turn_level(new_from_ego, self.velocities),
         )

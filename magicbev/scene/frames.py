@@ -65,6 +65,12 @@ def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ a_from_b[:dims, :dims].T + a_from_b[:dims, 3]
 
 
+def turn_level(a_from_b: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Level vectors (..., 2) taken to frame a by the nearest turn about z, which the inverse pose undoes exactly."""
+    cos, sin = a_from_b[0, 0] + a_from_b[1, 1], a_from_b[1, 0] - a_from_b[0, 1]
+    return vectors @ np.array([[cos, sin], [-sin, cos]]) / np.hypot(cos, sin)
+
+
 def rotation_from_angles(angles: np.ndarray) -> np.ndarray:
     """(..., 3, 3) from (..., 3) radians of yaw, pitch (nose down) and roll."""
     return Rotation.from_euler("ZYX", np.array(angles).reshape(-1, 3)).as_matrix().reshape(*angles.shape, 3)

@@ -168,6 +168,14 @@ class Rig:
         """(V,) horizontal, in radians."""
         return 2 * np.arctan(self.image_sizes[:, 1] / 2 / self.intrinsics[:, 0, 0])
 
+    @property
+    def full_size_from_image(self) -> np.ndarray:
+        """(V, 3, 3) from each image's pixels to those of a 1600x900 image with the same width and lower edge."""
+        height, width = self.image_sizes.T
+        matrices = np.eye(3) * np.stack([1600 / width, 1600 / width, np.ones(len(self))], axis=1)[:, None]
+        matrices[:, 1, 2] = 900 - height * 1600 / width
+        return matrices
+
     @cached_property
     def neighbours(self) -> np.ndarray:
         """(V, 2) the camera that continues each view on its left and on its right, or `NO_NEIGHBOUR`."""
@@ -189,6 +197,14 @@ class Rig:
         """The rig whose images are those crops."""
         matrices = np.stack([crop.matrix for crop in self.crops(size, keep)])
         return replace(self, intrinsics=matrices @ self.intrinsics, image_sizes=np.array(size))
+
+    def exposed(self, world_from_ego: np.ndarray, world_from_exposures: np.ndarray | None) -> "Rig":
+        """The rig with each camera where it was when it fired, in the frame of `world_from_ego`."""
+        if world_from_exposures is None:
+            return self
+        return replace(
+            self, ego_from_camera=np.linalg.inv(world_from_ego) @ world_from_exposures @ self.ego_from_camera
+        )
 
     def project(self, points: np.ndarray) -> np.ndarray:
         """(V, ..., 3) homogeneous pixels of ego-frame points (..., 3): u and v times depth, then depth."""

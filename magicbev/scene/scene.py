@@ -1,8 +1,9 @@
 """The scene: one moment's layout, rig and prompt. A clip is scenes in a row."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -38,6 +39,21 @@ class Recording(ABC):
     def occluders(self) -> "Solids | None":
         """What hides boxes without being one, such as buildings, where that is known."""
         return None
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures(Recording):
+    """Images that are in memory, such as a pipeline's."""
+
+    views: Sequence[Image.Image]
+    rest: Recording | None = None
+    """Where the LiDAR comes from."""
+
+    def images(self) -> list[Image.Image]:
+        return list(self.views)
+
+    def lidar(self) -> np.ndarray | None:
+        return self.rest.lidar() if self.rest else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +95,7 @@ class Scene:
     @cached_property
     def cameras(self) -> Rig:
         """The rig with each camera where it was when it fired. Project with this one."""
-        if self.world_from_exposures is None:
-            return self.rig
-        ego_from_exposures = np.linalg.inv(self.world_from_ego) @ self.world_from_exposures
-        return replace(self.rig, ego_from_camera=ego_from_exposures @ self.rig.ego_from_camera)
+        return self.rig.exposed(self.world_from_ego, self.world_from_exposures)
 
     def images(self) -> list[Image.Image]:
         """What each camera recorded, for a scene from a dataset or the simulator."""
@@ -131,6 +144,11 @@ class Clip:
 
     def __getitem__(self, index: int) -> Scene:
         return self.frames[index]
+
+    def index_at(self, timestamp: float) -> int | None:
+        """Which frame has this timestamp, if any."""
+        index = bisect_left(self.frames, timestamp, key=lambda scene: scene.timestamp)
+        return index if index < len(self) and self[index].timestamp == timestamp else None
 
 
 class Lazy(Sequence[T]):

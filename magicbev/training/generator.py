@@ -14,6 +14,7 @@ from transformers import CLIPTextConfig, CLIPTextModel
 from magicbev.data import simulator
 from magicbev.errors import InputError
 from magicbev.generator import latents
+from magicbev.generator.attention import zeroed
 from magicbev.generator.checkpoints import build, load_autoencoder
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.conventions import PROJECTION_DETAIL
@@ -105,7 +106,7 @@ class GeneratorTask(Task):
         count = len(views) if rng.random() < recipe.own_timestep_share else 1
         # Spread evenly over the schedule, which steadies the gradient of a small batch.
         shares = (rng.permutation(count) + rng.random(count)) / count
-        timesteps = torch.from_numpy(shares * len(self.signal)).long().expand(len(views))
+        timesteps = torch.from_numpy(shares ** (1 / recipe.noise_emphasis) * len(self.signal)).long().expand(len(views))
         return _Sample(caption, layout, clean, normal(rng, clean.shape), timesteps, foreground)
 
     def forward(self, batch: list[_Sample]) -> dict[str, Tensor]:
@@ -124,7 +125,11 @@ class GeneratorTask(Task):
         text = self.pipe.encode_prompt([sample.caption for sample in batch])
         conditioning = self.controlnet.encode(Layout.join([sample.layout for sample in batch]), text)
         prediction = self.unet(noisy, timesteps, conditioning.context, self.controlnet(noisy, timesteps, conditioning))
-        error = (prediction.float() - targets[self.pipe.scheduler.config.prediction_type]).square()
+        kind = self.pipe.scheduler.config.prediction_type
+        error = (prediction.float() - targets[kind]).square()
+        if kind == "sample":
+            # As much as the same mistake would cost in a velocity, but bounded where there is little noise.
+            error = error / (1 - signal).clamp(min=0.4)
         return {"loss": (error * (1 + self.recipe.foreground_weight * foreground)).mean(), "mse": error.mean()}
 
     def export(self, folder: Path) -> None:
@@ -147,5 +152,17 @@ def _new_pipeline(recipe: GeneratorRecipe) -> MagicBEVPipeline:
     widths = {"latent_channels": vae.config.latent_channels, "cross_attention_dim": text_encoder.config.hidden_size}
     unet = build(MultiViewUNet, recipe.unet | widths, "unet")
     controlnet = build(BevControlNet, recipe.controlnet | {key: unet.config[key] for key in TRUNK_KEYS}, "controlnet")
+    _initialise(unet, controlnet)
     scheduler = build(UniPCMultistepScheduler, recipe.scheduler, "scheduler")
     return MagicBEVPipeline(vae.eval(), text_encoder, tokenizer, unet, controlnet, scheduler)
+
+
+def _initialise(unet: MultiViewUNet, controlnet: BevControlNet) -> None:
+    """For training from scratch, where there is nothing for zeros to protect: let the layout through from the start."""
+    for name, layer in (*unet.named_modules(), *controlnet.named_modules()):
+        if name.endswith(("conv2", "proj_out", "conv_out", "time_emb_proj")):
+            zeroed(layer)
+        elif name.startswith("output_convs."):
+            torch.nn.init.dirac_(layer.weight)
+        elif name.startswith("geometry_encoder.") and isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.normal_(layer.weight, std=2 * layer.weight[0].numel() ** -0.5)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from magicbev.errors import InputError, unknown
 from magicbev.storage import Spec, read_typed, validate
@@ -18,10 +18,7 @@ class Recipe(Spec):
 
     task: str
     start_from: str | None = None
-    """A pipeline (`builtin`, a folder or a hub id) whose weights to go on from, in place of new ones."""
-    scenes: PositiveInt = 1000
-    """How many simulator scenes to train on. Each is prepared once and kept in the user's cache folder."""
-    image_size: tuple[PositiveInt, PositiveInt] = (224, 400)
+    """Weights to go on from (`builtin`, a folder or a hub id), whose architecture replaces the recipe's."""
     steps: PositiveInt
     batch_size: PositiveInt = 1
     """On each process."""
@@ -37,7 +34,15 @@ class Recipe(Spec):
     seed: NonNegativeInt = 0
 
 
-class AutoencoderRecipe(Recipe):
+class SimulatorRecipe(Recipe):
+    """For tasks that train on simulator scenes with varied rigs."""
+
+    scenes: PositiveInt = 1000
+    """How many simulator scenes to train on. Each is prepared once and kept in the user's cache folder."""
+    image_size: tuple[PositiveInt, PositiveInt] = (224, 400)
+
+
+class AutoencoderRecipe(SimulatorRecipe):
     """Trains an `AutoencoderKL` on crops."""
 
     task: Literal["autoencoder"]
@@ -50,7 +55,7 @@ class AutoencoderRecipe(Recipe):
     """Added to latents of unit variance, so that the decoder forgives the generator's small errors."""
 
 
-class GeneratorRecipe(Recipe):
+class GeneratorRecipe(SimulatorRecipe):
     """Trains a text encoder, ControlNet and UNet together, over a frozen autoencoder."""
 
     task: Literal["generator"]
@@ -76,11 +81,30 @@ class GeneratorRecipe(Recipe):
     """The chance that each map layer but the drivable area is blank, as in datasets with partial maps."""
     own_timestep_share: Share = 0.0
     """The share of samples whose views each get their own timestep, and so learn to copy from a cleaner neighbour."""
+    noise_emphasis: PositiveFloat = 1.0
+    """1 draws timesteps evenly. More favours the noisy ones, at which only the prompt and the layout can help."""
     foreground_weight: NonNegativeFloat = 0.0
     """Extra loss on latent cells that a box covers."""
 
 
-_RECIPES: dict[str, type[Recipe]] = {"autoencoder": AutoencoderRecipe, "generator": GeneratorRecipe}
+class HeadRecipe(Recipe):
+    """Trains a head on datasets."""
+
+    task: Literal["head"]
+    head: str
+    """A bundled head's name, or `module:Class`."""
+    config: dict[str, Any] = Field(default_factory=dict)
+    """Arguments of its class."""
+    imagenet: bool = False
+    """Start its backbone from ImageNet weights."""
+    data: Annotated[
+        list[str], BeforeValidator(lambda data: [data] if isinstance(data, str) else data), Field(min_length=1)
+    ]
+    """One dataroot, or several."""
+    split: str | None = None
+
+
+_RECIPES: dict[str, type[Recipe]] = {"autoencoder": AutoencoderRecipe, "generator": GeneratorRecipe, "head": HeadRecipe}
 
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:

@@ -9,7 +9,9 @@ from PIL import Image
 from magicbev.scene import MAP_LAYERS, Boxes, Rig, Scene
 from magicbev.scene.boxes import UNIT_CORNERS
 
-BACKGROUND = (24, 26, 32)
+Colour = tuple[int, int, int]
+
+BACKGROUND, DETECTED = (24, 26, 32), (255, 32, 32)
 CLASS_COLOURS = (
     (255, 176, 46),
     (255, 112, 82),
@@ -37,7 +39,7 @@ _NEAR = 0.2
 _BITS = 4  # of a pixel's fraction
 
 
-def draw_boxes(image: Image.Image, boxes: Boxes, cameras: Rig, view: int) -> Image.Image:
+def draw_boxes(image: Image.Image, boxes: Boxes, cameras: Rig, view: int, colour: Colour | None = None) -> Image.Image:
     """The image with each box's edges, the nearest on top. `cameras` must describe the image."""
     canvas, corners = np.array(image), cameras.project(boxes.corners)[view]
     for index in np.argsort(-corners[..., 2].mean(axis=1)):
@@ -48,21 +50,21 @@ def draw_boxes(image: Image.Image, boxes: Boxes, cameras: Rig, view: int) -> Ima
                     near = near + (far - near) * (_NEAR - near[2]) / (far[2] - near[2])
                 pixels = np.array([near[:2] / near[2], far[:2] / far[2]]) - 0.5
                 cv2.polylines(
-                    canvas, [_fixed(pixels)], False, CLASS_COLOURS[boxes.labels[index]], 1, cv2.LINE_AA, _BITS
+                    canvas, [_fixed(pixels)], False, colour or CLASS_COLOURS[boxes.labels[index]], 1, cv2.LINE_AA, _BITS
                 )
     return Image.fromarray(canvas)
 
 
-def draw_layout(scene: Scene, side: int, reach: float = 40.0) -> Image.Image:
-    """The map and boxes within `reach` metres, with the ego car in the middle and facing up."""
-    fine = 2 * side
+def draw_layout(scene: Scene, side: int, found: Boxes | None = None) -> Image.Image:
+    """The map and boxes, and outlines of those `found`, with the ego car in the middle and facing up."""
+    fine, reach = 2 * side, 40.0 if found is None else 50.0
     cell = 2 * reach / fine
     canvas = np.full((fine, fine, 3), (34, 38, 44), np.uint8)
     masks = scene.bev_map.rasterize(reach, cell)[:, ::-1, ::-1]
     for layer, colour in _LAYER_COLOURS.items():
         canvas[masks[MAP_LAYERS.index(layer)] > 0] = colour
 
-    def fill(points: np.ndarray, colour: tuple[int, int, int]) -> None:
+    def fill(points: np.ndarray, colour: Colour) -> None:
         cv2.fillPoly(canvas, [_fixed((reach - points[:, 1::-1]) / cell)], colour, cv2.LINE_AA, _BITS)
 
     # A box's outline, with its front drawn to a point.
@@ -72,6 +74,8 @@ def draw_layout(scene: Scene, side: int, reach: float = 40.0) -> Image.Image:
         least = np.maximum(1, 0.45 / np.linalg.norm(axes, axis=0))  # so that a cone still shows
         fill(center + outline @ (axes * least).T, CLASS_COLOURS[label])
     fill(outline * [2.05, 0.9, 0] + [1.35, 0, 0], (255, 255, 255))
+    for corners in () if found is None else found.footprints:
+        cv2.polylines(canvas, [_fixed((reach - corners[:, ::-1]) / cell)], True, DETECTED, 2, cv2.LINE_AA, _BITS)
     return Image.fromarray(canvas).reduce(2)
 
 

@@ -5,28 +5,31 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from magicbev.scene import CLASSES, Rig, Scene
-from magicbev.viz.drawing import BACKGROUND, CLASS_COLOURS, draw_boxes, draw_layout
+from magicbev.scene import CLASSES, Boxes, Rig, Scene
+from magicbev.viz.drawing import BACKGROUND, CLASS_COLOURS, DETECTED, draw_boxes, draw_layout
 
 _VIEW_WIDTH, _GAP, _BAR = 400, 6, 30
 _TEXT = (226, 228, 234)
 
 
-def overview(scene: Scene, images: Sequence[Image.Image], boxes: bool = True, keep_width: float = 1.0) -> Image.Image:
+def overview(
+    scene: Scene, images: Sequence[Image.Image], boxes: bool = True, keep_width: float = 1.0, found: Boxes | None = None
+) -> Image.Image:
     """The picture, from one image a camera: the whole image, or a pipeline's crop with that pipeline's `keep_width`."""
     size = round(images[0].height * _VIEW_WIDTH / images[0].width), _VIEW_WIDTH
     cameras, rows = scene.cameras.cropped(size, keep_width), _rows(scene.rig)
     side = 2 * size[0] + _GAP
     width = side + 2 * _GAP + max(map(len, rows)) * (_VIEW_WIDTH + _GAP)
     picture = Image.new("RGB", (width, side + 2 * _BAR), BACKGROUND)
-    picture.paste(draw_layout(scene, side), (_GAP, _BAR))
+    picture.paste(draw_layout(scene, side, found), (_GAP, _BAR))
     pen, font, small = ImageDraw.Draw(picture), ImageFont.load_default(15), ImageFont.load_default(11)
 
     for row, views in enumerate(rows):
         for column, view in enumerate(views):
             image = images[view].resize(size[::-1], Image.Resampling.BICUBIC)
             x, y = side + 2 * _GAP + column * (_VIEW_WIDTH + _GAP), _BAR + row * (size[0] + _GAP)
-            picture.paste(draw_boxes(image, scene.boxes, cameras, view) if boxes else image, (x, y))
+            image = draw_boxes(image, scene.boxes, cameras, view) if boxes else image
+            picture.paste(draw_boxes(image, found, cameras, view, DETECTED) if found else image, (x, y))
             pen.text((x + 6, y + 4), scene.rig.names[view], _TEXT, small, stroke_width=1, stroke_fill=BACKGROUND)
 
     pen.text((_GAP + 2, _BAR / 2), " ".join(scene.prompt.split())[:220], _TEXT, font, anchor="lm")

@@ -25,6 +25,7 @@ def generate(
     split: str | None = None,
     prompt: str | None = None,
     seed: int = 0,
+    every: int = 1,
     limit: int | None = None,
     steps: int | None = None,
     guidance: float | None = None,
@@ -37,6 +38,7 @@ def generate(
     Args:
         model: `builtin`, a folder, a hub id or a pipeline. A real dataset requires one; the default is `builtin`.
         prompt: replaces each scene's own.
+        every: only every so many frames of each clip.
         limit: only the first so many samples.
         native_size: write a dataset source's images as the model drew them, not at the source's size.
         loading: arguments of `MagicBEVPipeline.from_pretrained`.
@@ -45,7 +47,7 @@ def generate(
     DatasetWriter.check(out)
     if batch_size < 1 or not 0 <= seed < 2**63:
         raise InputError("The batch size must be at least 1, and the seed from 0 to 2**63 - 1.")
-    layouts = open_source(source, split).limited(limit)
+    layouts = open_source(source, split).thinned(every).limited(limit)
     if model is None and layouts.imagery == "real":
         raise InputError(
             f"{source} is a real dataset, so say which model draws it: --model flymin/MagicDrive-424x800-450ep for "
@@ -65,9 +67,12 @@ def generate(
         "weights": _fingerprint(pipe),
         "imagery": info.imagery,
         "image_size": info.image_size,
-        "source": str(source),
+        "keep_width": info.keep_width,
+        "source": layouts.name,
+        "source_imagery": layouts.imagery,
         "layouts": layouts.fingerprint,
         "split": layouts.split,
+        "every": every,
         "limit": limit,
         "prompt": prompt,
         "seed": seed,

@@ -8,8 +8,9 @@ from accelerate import Accelerator
 
 from magicbev.training.autoencoder import AutoencoderTask
 from magicbev.training.generator import GeneratorTask
+from magicbev.training.head import HeadTask
 from magicbev.training.loop import fit
-from magicbev.training.recipe import AutoencoderRecipe, GeneratorRecipe, load_recipe
+from magicbev.training.recipe import AutoencoderRecipe, GeneratorRecipe, HeadRecipe, load_recipe
 from magicbev.training.task import Task
 
 
@@ -24,4 +25,6 @@ def train(recipe_file: str | Path, out: str | Path, overrides: Sequence[str] = (
             task = AutoencoderTask(recipe)
         case GeneratorRecipe():
             task = GeneratorTask(recipe, accelerator.device)
+        case HeadRecipe():
+            task = HeadTask(recipe)
     fit(task, recipe, Path(out), accelerator)

@@ -8,6 +8,7 @@ unet:
   layers_per_block: 1
   num_attention_heads: 4
   norm_num_groups: 8
+  modulation_dim: 128
 controlnet:
   class_token_dim: 16
   box_channels: [48, 48, 48]
@@ -17,21 +18,24 @@ scheduler:
   beta_schedule: scaled_linear
   beta_start: 0.00085
   beta_end: 0.012
+  # A small network that predicts noise or velocity has to carry all of it through, and leaks it as blotches.
+  prediction_type: sample
   # The last timestep is pure noise, so that the prompt alone decides how bright a scene is.
-  prediction_type: v_prediction
   rescale_betas_zero_snr: true
   timestep_spacing: trailing
 num_inference_steps: 10
 guidance_scale: 1.5
 scenes: 1500
-views: 6
-condition_dropout: 0.08
+views: 3
+batch_size: 2
+noise_emphasis: 2.2
+condition_dropout: 0.06
 layer_dropout: 0.04
-own_timestep_share: 0.6
+own_timestep_share: 0.5
 foreground_weight: 2.0
-steps: 7500
+steps: 5500
 optimizer: muon
-learning_rate: 2.0e-3
+learning_rate: 1.5e-3
 warmup_steps: 50
 decay_share: 0.6
 save_every: 250

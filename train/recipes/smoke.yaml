@@ -11,7 +11,7 @@ controlnet:
   map_channels: [4, 4, 4, 4]
   map_pooled_size: [6, 10]
   geometry_channels: [16]
-scheduler: {prediction_type: v_prediction}
+scheduler: {prediction_type: sample}
 num_inference_steps: 4
 scenes: 4
 own_timestep_share: 1.0

@@ -159,7 +159,7 @@ def _boxes(tables: Any, samples: list[dict[str, Any]], words: dict[str, int]) ->
     own = np.arange(len(rows))
     before, after = (np.array([numbers.get(r[link], i) for i, r in enumerate(rows)], int) for link in ("prev", "next"))
     times = np.array([sample["timestamp"] for sample in samples], float)[owner]
-    seconds = (times[after] - times[before]) / 1e6
+    seconds = 1e-6 * times[after] - 1e-6 * times[before]  # rounded as the devkit rounds it
     usable = (seconds > 0) & (seconds <= _MAX_VELOCITY_GAP * (1 + ((before != own) & (after != own))))
     return _records(
         sample=owner,

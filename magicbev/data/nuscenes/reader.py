@@ -131,7 +131,7 @@ class Dataset:
         poses = np.linalg.inv(world_from_ego) @ _matrices(rows["pose"])
         angles = frames.angles_from_rotation(poses[:, :3, :3])
         labels = [CLASS_IDS.get(category, IGNORED) for category in notes["category"]]
-        velocities = rows["velocity"] @ np.linalg.inv(world_from_ego[:2, :2]).T
+        velocities = frames.turn_level(np.linalg.inv(world_from_ego), rows["velocity"])
         return Boxes(poses[:, :3, 3], rows["size"], angles[:, 0], labels, angles[:, 1:], velocities, notes)
 
 

@@ -1,0 +1,108 @@
+"""BEVDet's targets and losses. All are computed in float32, whatever the network ran in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from magicbev.heads.bevdet.config import BEVDetConfig
+from magicbev.heads.bevdet.networks import CODE
+from magicbev.scene import CLASSES, Boxes, Scene
+from magicbev.scene.perception import SEGMENTS, true_segmentation
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """One scene's heat map (10, y, x), and each box's flat centre cell (N,) and code (N, 10). Velocity may be NaN."""
+
+    heatmap: np.ndarray
+    cells: np.ndarray
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, boxes: Boxes, config: BEVDetConfig) -> "Targets":
+        """For the boxes whose centres are on the grid."""
+        side, places = config.frustum.cells, (boxes.centers[:, :2] + config.reach) / config.cell
+        cells = (np.trunc if config.convention == "bevdet" else np.floor)(places).astype(int)
+        codes = np.column_stack(
+            [
+                places - cells,
+                boxes.centers[:, 2],
+                np.log(boxes.sizes),
+                np.sin(boxes.yaws),
+                np.cos(boxes.yaws),
+                boxes.velocities,
+            ]
+        )
+        length, width = boxes.sizes[:, :2].T / config.cell
+        radii = np.maximum(2, np.sqrt(0.01 * (length + width) ** 2 + 0.36 * length * width) - 0.1 * (length + width))
+        inside = ((cells >= 0) & (cells < side)).all(axis=1)
+
+        heatmap = np.zeros((len(CLASSES), side, side), np.float32)
+        for label, cell, radius in zip(boxes.labels[inside], cells[inside], radii[inside].astype(int), strict=True):
+            apart = np.abs(np.arange(side) - cell[:, None])
+            across, along = np.exp(-(apart**2) / (2 * ((2 * radius + 1) / 6) ** 2)) * (apart <= radius)
+            np.maximum(heatmap[label], np.outer(along, across), out=heatmap[label])
+        return cls(heatmap, (cells @ [1, side])[inside], codes[inside])
+
+
+def changed(boxes: Boxes, change: np.ndarray) -> Boxes:
+    """The boxes after a (3, 3) turn, scale and flips."""
+    forward = boxes.rotations[:, :, 0] @ change.T
+    yaws, velocities = np.arctan2(forward[:, 1], forward[:, 0]), boxes.velocities @ change[:2, :2].T
+    return Boxes(boxes.centers @ change.T, boxes.sizes * change[2, 2], yaws, boxes.labels, velocities=velocities)
+
+
+def detection_losses(maps: dict[str, Tensor], targets: Sequence[Targets], config: BEVDetConfig) -> dict[str, Tensor]:
+    """A focal loss on the heat map, and an L1 loss for each part of the code."""
+    # Through the log-sigmoid: BEVDet clamps the probability, which leaves a badly missed centre without a gradient.
+    logits, predicted = maps["heatmap"], maps["heatmap"].sigmoid()
+    heatmap = predicted.new_tensor(np.stack([each.heatmap for each in targets]))
+    is_centre = heatmap == 1
+    at_centres = (1 - predicted).square() * functional.logsigmoid(logits)
+    elsewhere = (1 - heatmap) ** 4 * predicted.square() * functional.logsigmoid(-logits)
+    losses = {"heatmap": -torch.where(is_centre, at_centres, elsewhere).sum() / is_centre.sum().clamp(min=1)}
+
+    scenes = np.concatenate([np.full(len(each.cells), index) for index, each in enumerate(targets)])
+    cells = np.concatenate([each.cells for each in targets])
+    codes = predicted.new_tensor(np.concatenate([each.codes for each in targets])).split(list(CODE.values()), dim=1)
+    for name, code in zip(CODE, codes, strict=True):
+        error = (maps[name].flatten(2)[scenes, :, cells] - code.nan_to_num()).abs() * code.isfinite()
+        weight = config.box_weight * (config.velocity_weight if name == "velocity" else 1)
+        losses[name] = weight * error.sum() / (len(cells) + 1e-4)
+    return {name: config.detection_weight * loss for name, loss in losses.items()}
+
+
+def depth_loss(depth: Tensor, depth_maps: Tensor, config: BEVDetConfig) -> Tensor:
+    """Of depth distributions (N, D, h, w), against the nearest point of each patch of sparse maps (N, H, W)."""
+    nearest = -functional.max_pool2d(-depth_maps.where(depth_maps > 0, 1e5), config.stride)
+    bins = ((nearest - config.depths[0]) / config.depths[2]).floor()
+    is_bin = bins[:, None] == torch.arange(depth.shape[1], device=depth.device)[:, None, None]
+    known = is_bin.any(dim=1)
+    with torch.autocast(depth.device.type, enabled=False):
+        errors = -torch.where(is_bin, depth, 1 - depth).clamp(min=1e-12).log().sum(dim=1)
+    return config.depth_weight * (errors * known).sum() / known.sum().clamp(min=1)
+
+
+def segmentation_target(scene: Scene, change: np.ndarray, config: BEVDetConfig) -> np.ndarray:
+    """(2, y, x) how much of each cell is road and vehicle, after a (3, 3) change of the ego frame."""
+    reach, cell, side = 1.5 * config.reach, config.cell / 2, 2 * config.frustum.cells
+    masks = true_segmentation(scene, reach, cell)
+    undo = np.linalg.inv(change[:2, :2])
+    source_from_cell = np.column_stack([undo, (undo @ np.full(2, cell / 2 - config.reach) + reach) / cell])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    fine = [
+        cv2.warpAffine(masks[name].T.astype(np.float32), source_from_cell, (side, side), flags=flags)
+        for name in SEGMENTS
+    ]
+    return np.reshape(fine, (-1, side // 2, 2, side // 2, 2)).mean(axis=(2, 4))
+
+
+def segmentation_loss(logits: Tensor, target: Tensor, config: BEVDetConfig) -> Tensor:
+    """Cross-entropy, with the few vehicle cells counted as much as the many of road."""
+    errors = functional.binary_cross_entropy_with_logits(logits, target, reduction="none").mean(dim=(0, 2, 3))
+    return config.segmentation_weight * (errors[0] + 10 * errors[1])

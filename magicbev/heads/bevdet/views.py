@@ -1,0 +1,121 @@
+"""From an observation to the network's input: resized or augmented images, and the geometry that goes with them."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from magicbev.heads.bevdet.config import Augmentation, BEVDetConfig
+from magicbev.scene import Observation, frames
+
+_MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """One frame's cameras. Intrinsics are those of a 1600x900 image, as the camera-aware depth net expects."""
+
+    intrinsics: np.ndarray
+    input_from_image: np.ndarray
+    world_from_camera: np.ndarray
+    world_from_key: np.ndarray
+    """The frame that features are lifted into."""
+    world_from_labels: np.ndarray
+    """The frame that boxes are in."""
+
+    @classmethod
+    def of(cls, observation: Observation, config: BEVDetConfig, changes: np.ndarray | None = None) -> "Geometry":
+        """With `changes` (V, 3, 3) applied after each image's plain resize."""
+        rig, exposures = observation.rig, observation.world_from_exposures
+        resize = np.stack([crop.matrix for crop in rig.crops(config.input_size)])
+        poses = [observation.world_from_ego] * 2
+        if (
+            config.convention == "bevdet"
+            and exposures is not None
+            and {"CAM_FRONT_LEFT", "CAM_FRONT"} <= set(rig.names)
+        ):
+            # BEVDet lifts at one camera's moment and labels at another's, and its weights have learned the difference.
+            poses = [exposures[rig.names.index(name)] for name in ("CAM_FRONT_LEFT", "CAM_FRONT")]
+        return cls(
+            rig.full_size_from_image @ rig.intrinsics,
+            (resize if changes is None else changes @ resize) @ np.linalg.inv(rig.full_size_from_image),
+            observation.world_from_ego @ observation.cameras.ego_from_camera,
+            *poses,
+        )
+
+    def key_from_camera(self, now: "Geometry") -> np.ndarray:
+        """(V, 4, 4) these cameras in the key frame of the moment `now`."""
+        return np.linalg.inv(now.world_from_key) @ self.world_from_camera
+
+    def key_from_pixel(self, key_from_camera: np.ndarray, bev_change: np.ndarray) -> np.ndarray:
+        """(V, 3, 4) from input pixels times depth to the BEV."""
+        rays = key_from_camera[:, :3, :3] @ np.linalg.inv(self.input_from_image @ self.intrinsics)
+        # Rounded, so that a rig which has not changed is found in the cache of indices.
+        return (bev_change @ np.concatenate([rays, key_from_camera[:, :3, 3:]], axis=2)).round(11) + 0.0
+
+    def camera_vectors(self, bev_change: np.ndarray) -> np.ndarray:
+        """(V, 27) the calibration and augmentation, as the camera-aware depth net reads them."""
+        lens = self.intrinsics[:, [0, 1, 0, 1], [0, 1, 2, 2]]
+        change = np.tile(bev_change[[0, 0, 1, 1, 2], [0, 1, 0, 1, 2]], (len(lens), 1))
+        matrices = self.input_from_image[:, :2].reshape(-1, 6), self.key_from_camera(self)[:, :3].reshape(-1, 12)
+        return np.column_stack([lens, matrices[0], change, matrices[1]])
+
+    def depth_map(self, world_points: np.ndarray, size: tuple[int, int]) -> Tensor:
+        """(V, H, W) the nearest point's depth at each input pixel, and 0 where there is none."""
+        depth = torch.zeros(len(self.intrinsics), size[0] * size[1])
+        for view, pose in enumerate(np.linalg.inv(self.world_from_camera)):
+            points = frames.transform(pose, world_points) @ (self.input_from_image @ self.intrinsics)[view].T
+            points = points[points[:, 2] > 0.5]
+            u, v = np.floor(points[:, :2] / points[:, 2:]).astype(int).T
+            inside = (u >= 0) & (u < size[1]) & (v >= 0) & (v < size[0])
+            pixels, values = torch.tensor((v * size[1] + u)[inside]), torch.tensor(points[inside, 2]).float()
+            depth[view].scatter_reduce_(0, pixels, values, "amin", include_self=False)
+        return depth.unflatten(1, size)
+
+
+def input_images(
+    observation: Observation, config: BEVDetConfig, device: torch.device, changes: np.ndarray | None = None
+) -> Tensor:
+    """(V, 3, H, W) normalised."""
+    views, crops = [], observation.rig.crops(config.input_size)
+    for view, (image, crop) in enumerate(zip(observation.images, crops, strict=True)):
+        if changes is None:
+            views.append(np.array(crop.apply(image.convert("RGB"))))
+            continue
+        whole = np.array(image.convert("RGB").resize(crop.scaled[::-1], Image.Resampling.BICUBIC))
+        # OpenCV counts from the first pixel's centre, and we from its corner.
+        matrix = _shift(-0.5, -0.5) @ changes[view] @ _shift(0.5 - crop.window[0], 0.5 - crop.window[1])
+        views.append(cv2.warpAffine(whole, matrix[:2], config.input_size[::-1]))
+    pixels = torch.from_numpy(np.stack(views)).to(device).float()
+    if config.convention == "bevdet":
+        pixels = pixels.flip(-1)  # BEVDet swaps to BGR, and then applies ImageNet's RGB constants
+    return ((pixels - pixels.new_tensor(_MEAN)) / pixels.new_tensor(_STD)).permute(0, 3, 1, 2)
+
+
+def image_changes(rng: np.random.Generator, views: int, size: tuple[int, int], settings: Augmentation) -> np.ndarray:
+    """(V, 3, 3) a random scale about a point of the lower edge, a flip and a rotation for each camera."""
+    height, width = size
+    changes = []
+    for _ in range(views):
+        scale, flip = rng.uniform(*settings.image_scale), -1 if settings.image_flip and rng.random() < 0.5 else 1
+        scaled = _shift(rng.random() * width * (1 - scale), height * (1 - scale)) @ np.diag([scale, scale, 1])
+        turned = _turn(rng, settings.image_rotation_deg) @ np.diag([flip, 1, 1])
+        changes.append(_shift(width / 2, height / 2) @ turned @ _shift(-width / 2, -height / 2) @ scaled)
+    return np.stack(changes)
+
+
+def bev_change(rng: np.random.Generator, settings: Augmentation) -> np.ndarray:
+    """(3, 3) a random turn, scale and flips of the ego frame."""
+    flips = [*(rng.choice([-1, 1], 2) if settings.bev_flip else (1, 1)), 1]
+    return np.diag(flips) @ _turn(rng, settings.bev_rotation_deg) * rng.uniform(*settings.bev_scale)
+
+
+def _shift(x: float, y: float) -> np.ndarray:
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]])
+
+
+def _turn(rng: np.random.Generator, most_deg: float) -> np.ndarray:
+    return frames.planar_pose(0, 0, np.radians(rng.uniform(-most_deg, most_deg)))[:3, :3]

@@ -1,0 +1,133 @@
+"""The contract that our heads and users' own models meet."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import huggingface_hub
+import numpy as np
+import torch
+from pydantic import PositiveFloat
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from magicbev import hub
+from magicbev.errors import InputError
+from magicbev.scene import Observation, Prediction, Scene
+from magicbev.storage import Spec, atomic, validate, write_json
+
+FORMAT_VERSION = 1
+_WEIGHTS = "model.safetensors"
+
+
+class HeadInfo(Spec):
+    """What a head's weights were trained on. Commands check it before they trust the head."""
+
+    imagery: Literal["simulator", "real"] | None = None
+    frame_interval: PositiveFloat | None = None
+    """Seconds between the frames of a temporal head; None for one that sees single frames."""
+    fields_of_view: tuple[float, float] | None = None
+    """The narrowest and widest camera, in degrees."""
+    trained_on: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One labelled scene to learn from."""
+
+    scene: Scene
+    history: Sequence[Scene] = ()
+    """Earlier frames of its clip, the latest first. Near a clip's start there are fewer than the head asks for."""
+    rng: np.random.Generator | None = None
+    """The source of augmentation, or None for none."""
+
+
+class Head(nn.Module, ABC):
+    """A model that looks at sensor data and says what is there. Only `predict` is required for scoring.
+
+    To save and load, keep the constructor's keyword arguments in `config`.
+    """
+
+    needs_lidar = False
+    history = 0
+    """How many earlier frames `loss` wants."""
+
+    def __init__(self, **config: Any) -> None:
+        super().__init__()
+        self.config: Any = config
+        self.info = HeadInfo()
+
+    @abstractmethod
+    def predict(
+        self, observations: Sequence[Observation], states: Sequence[Any] | None = None
+    ) -> tuple[list[Prediction], list[Any]]:
+        """A prediction and a new state for each observation, none of which depends on the others.
+
+        A state is what this method returned for the frame before, or None at the start of a clip.
+        """
+
+    def loss(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        """Named scalar losses, whose sum is minimised."""
+        raise InputError(f"{type(self).__name__} has no loss method, so it cannot be trained.")
+
+    def describe_input(self) -> str:
+        """How images are resized for it, for a report's protocol."""
+        return "as the head does"
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return next((weight.device for weight in self.parameters()), torch.device("cpu"))
+
+    def save_pretrained(self, folder: str | Path, half: bool = False) -> None:
+        """Write `config.json`, safetensors and, unless there is one, a model card."""
+        folder, name = Path(folder), type(self).__name__
+        config = self.config.model_dump(mode="json") if isinstance(self.config, Spec) else self.config
+        header = {"format_version": FORMAT_VERSION, "head": name, "info": self.info.model_dump(mode="json")}
+        weights = {k: t.half() if half and t.is_floating_point() else t for k, t in self.state_dict().items()}
+        with atomic(folder / _WEIGHTS) as aside:
+            save_file({key: tensor.contiguous() for key, tensor in weights.items()}, aside)
+        write_json(folder / "config.json", header | {"config": config}, indent=2)
+        if not (card := folder / "README.md").exists():
+            card.write_text(
+                f"---\ntags: [magicbev, autonomous-driving]\n---\n\nA {name} head for magicbev, which judges "
+                f"{self.info.imagery or 'unrecorded'} imagery.\n\n"
+                f"Trained on: {self.info.trained_on or 'not recorded'}.\n"
+            )
+
+    @classmethod
+    def from_pretrained(cls, name: str | Path, **hub_options: Any) -> Self:
+        """Load a folder or a hub id, strictly, in float32 and ready to predict."""
+        folder = hub.locate(name, ["config.json", _WEIGHTS], **hub_options)
+        saved = hub.read_json(folder / "config.json")
+        if saved.get("head") != cls.__name__:
+            raise InputError(f"{name} holds {saved.get('head', 'no head of magicbev')}, not a {cls.__name__}.")
+        if saved["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{name} was saved by a newer magicbev. Upgrade to open it.")
+        head = cls(**saved["config"])
+        head.info = validate(HeadInfo, saved["info"], folder / "config.json")
+        try:
+            return head.filled(load_file(folder / _WEIGHTS), folder)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"Cannot read {folder / _WEIGHTS}. Download or copy it again. ({error})") from None
+
+    def filled(self, weights: dict[str, Tensor], source: object) -> Self:
+        """This head with exactly these weights, ready to predict."""
+        own = self.state_dict()
+        hub.require_match(source, own.keys() - weights.keys(), weights.keys() - own.keys())
+        for key, tensor in weights.items():
+            if tensor.shape != own[key].shape:
+                raise InputError(f"{key} in {source} has shape {tuple(tensor.shape)}, not {tuple(own[key].shape)}.")
+        self.load_state_dict(weights)
+        return self.eval()
+
+    def push_to_hub(self, repo_id: str, private: bool | None = None, token: str | None = None) -> None:
+        """Upload what `save_pretrained` writes."""
+        repo_id = huggingface_hub.create_repo(repo_id, private=private, token=token, exist_ok=True).repo_id
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            huggingface_hub.upload_folder(repo_id=repo_id, folder_path=folder, token=token)

@@ -1,0 +1,1 @@
+"""Layers for any head that needs them."""

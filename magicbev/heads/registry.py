@@ -1,0 +1,61 @@
+"""Heads by name."""
+
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from magicbev.errors import InputError, unknown
+from magicbev.heads.contract import Head
+from magicbev.storage import ASSETS
+
+
+@dataclass(frozen=True)
+class Bundled:
+    """A head that ships with the package."""
+
+    path: str
+    published: str
+    """How to get weights that judge real images."""
+
+
+BUNDLED = {
+    "bevdet": Bundled(
+        "magicbev.heads.bevdet:BEVDet",
+        "--head bevdet=bevdet-r50-4d-depth-cbgs.pth, with that file or another of branch dev2.1's from the table at "
+        "https://github.com/HuangJunJie2017/BEVDet",
+    )
+}
+
+
+def head_class(name: str) -> Any:
+    """The class of a bundled head, or a user's own named as `module:Class`."""
+    if name not in BUNDLED and ":" not in name:
+        raise unknown("head", name, [*BUNDLED, "my_module:MyHead"])
+    module, _, attribute = (BUNDLED[name].path if name in BUNDLED else name).partition(":")
+    # A console script, unlike `python`, does not look in the current folder.
+    sys.path.append(str(Path.cwd()))
+    try:
+        kind = getattr(import_module(module), attribute, None)
+    except (ModuleNotFoundError, ValueError) as error:
+        raise InputError(f"Cannot import the head {name}: {error}. Run from its folder, or set PYTHONPATH.") from error
+    finally:
+        sys.path.remove(str(Path.cwd()))
+    if not (isinstance(kind, type) and issubclass(kind, Head)):
+        raise InputError(f"{module} has no class {attribute} that derives from magicbev.heads.Head.")
+    return kind
+
+
+def load_head(name: str, weights: str | Path | None = None, **hub_options: Any) -> Head:
+    """A head, ready to predict.
+
+    Args:
+        name: `bevdet`, or `module:Class` for your own.
+        weights: a folder, a hub id or a published file. By default a bundled head has its built-in weights, which judge
+            the simulator's imagery, and your own class is made without arguments.
+    """
+    kind = head_class(name)
+    if name in BUNDLED and weights in (None, "builtin"):
+        weights = ASSETS / name
+    return kind().eval() if weights is None else kind.from_pretrained(weights, **hub_options)

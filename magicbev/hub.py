@@ -1,0 +1,68 @@
+"""What all checkpoints share: finding one in a folder or on the Hugging Face hub, and reading it safely."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import numpy as np
+import torch
+
+from magicbev.errors import InputError
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+
+
+def locate(name: str | Path, patterns: Sequence[str], **options: Any) -> Path:
+    """The folder of a checkpoint. From the hub, only files that match `patterns` are fetched."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if isinstance(name, Path) or path.exists() or name.count("/") != 1 or name.startswith((".", "/", "~")):
+        raise InputError(f"There is no model folder {name}. Give builtin, a folder, or a hub id such as owner/name.")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), **options))
+    except Exception as error:  # the client's errors, and those of its HTTP library, share no base class
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is not a folder, and could not be fetched from the Hugging Face hub. Check the name and your "
+            f"connection, run `hf auth login` if it is private, or download it elsewhere and give its folder. ({cause})"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A checkpoint's configuration file."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Download or copy the checkpoint again.") from None
+
+
+def require_match(source: object, missing: Iterable[str], unexpected: Iterable[str]) -> None:
+    """Refuse weights that do not fill their model exactly, where the libraries only warn."""
+    faults = [
+        f"{len(keys)} {kind} ({', '.join(keys[:4])}{', ...' * (len(keys) > 4)})"
+        for kind, keys in (("missing", sorted(missing)), ("unexpected", sorted(unexpected)))
+        if keys
+    ]
+    if faults:
+        raise InputError(f"The weights in {source} do not fit their config.json. Tensors: {' and '.join(faults)}.")
+
+
+def read_pickle(path: Path) -> Any:
+    """A file of `torch.save`, if it holds nothing but tensors, plain values and NumPy numbers."""
+    scalar = np.float64(0).__reduce__()[0]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    numbers: list[Any] = [*names, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, np.dtypes.Int64DType]
+    try:
+        with torch.serialization.safe_globals(numbers):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors and could run code. It was not loaded."
+        ) from None
+    except (OSError, RuntimeError, EOFError, LookupError) as error:
+        raise InputError(f"Cannot read {path}. Download it again. ({str(error).partition('. ')[0]})") from None

@@ -1,0 +1,1 @@
+"""Pure functions from predictions, labels and images to figures."""

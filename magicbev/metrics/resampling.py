@@ -1,0 +1,31 @@
+"""Intervals and controls. Frames of one clip are alike, so the clip is the unit of both."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+RESAMPLES = 200
+
+
+def intervals(figures: Callable[[np.ndarray], dict[str, float]], clips: np.ndarray) -> dict[str, tuple[float, float]]:
+    """95% bootstrap intervals of figures that take a weight for each frame. `clips` (F,) numbers each frame's clip."""
+    _, clips = np.unique(clips, return_inverse=True)
+    count, rng = clips.max() + 1, np.random.default_rng(0)
+    if count < 2:
+        return {}
+    draws = [figures(np.bincount(rng.integers(count, size=count), minlength=count)[clips]) for _ in range(RESAMPLES)]
+    columns = {name: [draw[name] for draw in draws if not np.isnan(draw[name])] for name in draws[0]}
+    return {
+        name: (np.percentile(values, 2.5), np.percentile(values, 97.5)) for name, values in columns.items() if values
+    }
+
+
+def shuffled(clips: np.ndarray) -> np.ndarray | None:
+    """For each frame, another to hold it against, of another clip as far as possible. None for one frame."""
+    if len(clips) < 2:
+        return None
+    rng, longest = np.random.default_rng(0), np.bincount(clips).max()
+    order = np.lexsort((rng.random(len(clips)), rng.permutation(clips.max() + 1)[clips]))
+    partners = np.empty_like(order)
+    partners[order] = np.roll(order, min(longest, len(clips) // 2))
+    return partners

@@ -1,0 +1,88 @@
+"""Running a head over clips, on the right imagery and at the right frame interval."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from magicbev.errors import InputError
+from magicbev.heads import Head, load_head
+from magicbev.heads.registry import BUNDLED
+from magicbev.scene import Observation, Prediction, Rig, Scene
+
+_INTERVAL_TOLERANCE = 0.25  # nuScenes' own keyframes are 0.4 to 0.6 s apart
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """A head, and what to call it in a report."""
+
+    name: str
+    weights: str
+    head: Head
+
+    @classmethod
+    def of(cls, choice: str | Head, imagery: str | None, device: torch.device) -> "Judge":
+        """From `NAME`, `NAME=WEIGHTS` or a head. Weights that the user names are the user's decision."""
+        if isinstance(choice, Head):
+            return cls(type(choice).__name__, "given", choice.eval().to(device))
+        name, _, weights = choice.partition("=")
+        if name in BUNDLED and not weights and imagery != "simulator":
+            raise InputError(
+                f"The built-in {name} has seen only the simulator, so its score of real or photoreal images would mean "
+                f"nothing. Pass {BUNDLED[name].published}"
+            )
+        label = weights or ("builtin" if name in BUNDLED else "none")
+        return cls(name, label, load_head(name, weights or None).to(device))
+
+    def doubts(self, imagery: str | None, rigs: Iterable[Rig]) -> list[str]:
+        """Ways in which the data is unlike what the head was trained on."""
+        info, doubts = self.head.info, []
+        if info.imagery not in (None, imagery):
+            doubts.append(f"{self.name} was trained on {info.imagery} imagery, and this is {imagery}.")
+        views = np.degrees(np.concatenate([rig.fields_of_view for rig in rigs]))
+        if (
+            info.fields_of_view
+            and not info.fields_of_view[0] - 8 < views.min() <= views.max() < info.fields_of_view[1] + 8
+        ):
+            low, high = info.fields_of_view
+            doubts.append(
+                f"{self.name} is off its training rig: it knows fields of view of {low:.0f} to {high:.0f} degrees, "
+                f"and these are {views.min():.0f} to {views.max():.0f}."
+            )
+        return doubts
+
+    def fingerprint(self) -> str:
+        """Of the weights themselves."""
+        hashed = hashlib.sha256()
+        for tensor in self.head.state_dict().values():
+            hashed.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
+        return hashed.hexdigest()[:16]
+
+
+class Follower:
+    """Feeds one clip to a head. A temporal head gets the state of the frame that lies its own interval back."""
+
+    def __init__(self, head: Head, temporal: bool) -> None:
+        self._head, self._interval = head, 1e6 * (head.info.frame_interval or 0) * temporal
+        self._states: deque[tuple[float, Any]] = deque()
+        self.had_history = False
+        """Whether the latest frame had one."""
+
+    @torch.no_grad()
+    def predict(self, scene: Scene) -> Prediction:
+        """The prediction for the clip's next frame."""
+        wanted, slack = scene.timestamp - self._interval, _INTERVAL_TOLERANCE * self._interval
+        while self._states and self._states[0][0] < wanted - slack:
+            self._states.popleft()
+        time, state = min(self._states, key=lambda kept: abs(kept[0] - wanted), default=(np.inf, None))
+        state = state if abs(time - wanted) <= slack else None
+        self.had_history = state is not None
+        (prediction,), (state,) = self._head.predict([Observation.of(scene, self._head.needs_lidar)], [state])
+        if self._interval:
+            self._states.append((scene.timestamp, state))
+        return prediction

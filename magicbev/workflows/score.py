@@ -1,0 +1,192 @@
+"""Does this data show what its labels say? Figures with their intervals and controls, and a report."""
+
+import logging
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+from tqdm import tqdm
+
+from magicbev.data.sources import Source, open_source
+from magicbev.errors import InputError, require_extra
+from magicbev.heads import Head
+from magicbev.metrics import frechet
+from magicbev.metrics.consistency import consistency
+from magicbev.metrics.submission import Submission, write_submission
+from magicbev.storage import atomic, require_empty, write_json
+from magicbev.viz import report
+from magicbev.workflows.judging import Judge
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_FEW_CLIPS, _FEW_FRAMES = 20, 100
+
+
+def score(
+    data: str | Path | Source,
+    out: str | Path,
+    heads: Sequence[str | Head] = (),
+    *,
+    split: str | None = None,
+    reference: str | Path | None = None,
+    results: str | Path | None = None,
+    fid: bool = False,
+    dino: bool = False,
+) -> dict[str, Any]:
+    """Score `data`, write `score.json`, `report.html` and each head's submission to `out`, and return the first.
+
+    Under `accelerate launch` every process calls this, each takes some of the clips, and all return the same figures.
+
+    Args:
+        heads: `NAME`, `NAME=WEIGHTS` or heads. By default the built-in `bevdet`, unless `results` is given.
+        reference: the same samples with their true images. Generated data finds its source's by itself.
+        results: a nuScenes submission file to score.
+        fid, dino: add a Fréchet distance to the reference's images. Each downloads its weights.
+    """
+    require_extra("nuscenes", "Scoring")
+    # These import the devkit.
+    from magicbev.workflows.evidence import OWN, Examiner
+    from magicbev.workflows.figures import HeadFigures
+
+    out, processes = Path(out), Accelerator()
+    require_empty(out)
+    source = data if isinstance(data, Source) else open_source(data, split)
+    choices = list(heads) or ([] if results else ["bevdet"])
+    if source.imagery is None and (choices or fid or dino):
+        raise InputError(f"{data} is only a layout. Draw it with `magicbev generate`, and score what that writes.")
+    submission = Submission(Path(results)) if results else None
+    judges = [Judge.of(choice, source.imagery, processes.device) for choice in choices]
+    warnings: list[str] = []
+    other = _open_reference(source, reference, warnings) if judges or fid or dino else None
+    if (fid or dino) and other is None:
+        raise InputError("A Fréchet distance needs images to compare with. Give --reference.")
+    makers = {"FID": frechet.inception} if fid else {}
+    makers |= {"DINOv2 distance": frechet.dino} if dino else {}
+    examiner = Examiner(source, other, judges, {name: make(processes.device) for name, make in makers.items()})
+
+    own = range(processes.process_index, len(source.clips), processes.num_processes)
+    clips = tqdm(own, "Scoring", unit="clip", disable=not processes.is_main_process)
+    frames = sorted(
+        gather_object([each for clip in clips for each in examiner.examine(clip)]), key=lambda e: (e.clip, e.frame)
+    )
+
+    judged, protocol_heads = {}, {}
+    for index, judge in enumerate(judges):
+        name = judge.name if [each.name for each in judges].count(judge.name) == 1 else f"{judge.name}={judge.weights}"
+        judged[name] = HeadFigures(
+            frames, {key: [f.predictions[key][index] for f in frames] for key in frames[0].predictions}
+        )
+        warnings += judge.doubts(source.imagery, (clip[0].rig for clip in source.clips[:50]))
+        protocol_heads[name] = _describe(judge, sum(frame.had_history[index] for frame in frames), source)
+    if submission:
+        judged["results"] = HeadFigures(
+            frames, {OWN: [submission.prediction(f.token, f.labels.world_from_ego) for f in frames]}
+        )
+        protocol_heads["results"] = {"file": str(results)}
+    if len(source.clips) < _FEW_CLIPS or len(frames) < _FEW_FRAMES:
+        warnings.append(
+            f"Too few to rely on: {len(frames)} samples in {len(source.clips)} clips. Use 100 in 20, or more."
+        )
+
+    result = _plain(
+        {
+            "format_version": FORMAT_VERSION,
+            "heads": {name: figures.summary() for name, figures in judged.items()},
+            "images": _image_figures(frames),
+            "breakdowns": {name: figures.breakdowns() for name, figures in judged.items()},
+            "protocol": {
+                "data": source.name,
+                "imagery": source.imagery,
+                "split": source.split,
+                "generated_by": source.record.get("model"),
+                "reference": other and other.name,
+                "image_sizes": {
+                    each.name: np.unique(each.clips[0][0].rig.image_sizes, axis=0) for each in (source, other) if each
+                },
+                "clips": len(source.clips),
+                "samples": len(frames),
+                "heads": protocol_heads,
+                "intervals": "95%, from 200 resamplings of the clips",
+                "versions": {
+                    name: version(name) for name in ("magicbev", "nuscenes-devkit", "torch", "numpy", "pillow")
+                },
+                "warnings": warnings,
+            },
+        }
+    )
+    processes.wait_for_everyone()  # so that none still expects `out` to be empty
+    if processes.is_main_process:
+        for warning in warnings:
+            logger.warning(warning)
+        with atomic(out.resolve()) as aside:
+            write_json(aside / "score.json", result, indent=1)
+            for (name, figures), judge in zip(judged.items(), judges, strict=False):
+                if figures.detections:
+                    samples = zip(figures.predictions[OWN], frames, strict=True)
+                    path = aside / f"submission-{re.sub(r'[^A-Za-z0-9]+', '-', name)[-80:]}.json"
+                    write_submission(
+                        path, ((p, f.token, f.labels.world_from_ego) for p, f in samples), judge.head.needs_lidar
+                    )
+            shown = {name: figures.examples(source, with_images=examiner.looks) for name, figures in judged.items()}
+            (aside / "report.html").write_text(report.render(result, shown), encoding="utf-8")
+    return result
+
+
+def _open_reference(source: Source, name: str | Path | None, warnings: list[str]) -> Source | None:
+    if name is not None:
+        other = open_source(name, source.split if Path(name).is_dir() else None)
+        if other.imagery is None:
+            raise InputError(f"{name} is only a layout, and has no images to serve as a reference.")
+    elif source.record.get("source_imagery"):
+        try:
+            other = open_source(source.record["source"], source.record["split"])
+            other.clips[0][0].images()
+        except InputError as error:
+            warnings.append(f"There is no reference, because the source's images cannot be read. {error}")
+            return None
+    else:
+        return None
+    if other.imagery != source.imagery:
+        message = f"The reference's imagery is {other.imagery} and the data's {source.imagery}, so no head suits both."
+        warnings.append(message if name else f"{message} It is left out.")
+        return other if name else None
+    return other
+
+
+def _describe(judge: Judge, with_history: int, source: Source) -> dict[str, Any]:
+    info = judge.head.info
+    frames = "single frames"
+    if info.frame_interval and not source.is_video:
+        frames = "single frames, here and on the reference, because these were generated independently"
+    elif info.frame_interval:
+        frames = f"{with_history} samples had a frame {info.frame_interval:g} s before them"
+    described = {"weights": judge.weights, "sha256": judge.fingerprint(), "imagery": info.imagery}
+    return described | {"trained_on": info.trained_on, "input": judge.head.describe_input(), "frames": frames}
+
+
+def _image_figures(frames: list[Any]) -> dict[str, Any]:
+    sets = list(frames[0].overlaps)
+    if not sets:
+        return {}
+    figures = {
+        "consistency": {name: consistency(np.array([frame.overlaps[name] for frame in frames])) for name in sets}
+    }
+    for kind in frames[0].features[sets[0]]:
+        features = [np.concatenate([frame.features[name][kind] for frame in frames]) for name in sets]
+        figures[kind] = {"value": frechet.frechet_distance(*features), "images": len(features[0])}
+    return figures
+
+
+def _plain(value: Any) -> Any:
+    """As strict JSON holds it: what is absent is None, never NaN."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    return None if isinstance(value, float) and np.isnan(value) else value
