@@ -36,7 +36,7 @@ def measure(method):
     matrices = np.concatenate([poses[..., :3] @ np.linalg.inv(rig.intrinsics), poses[..., 3:]], axis=2)
     depth, context = torch.randn(6, FRUSTUM.bins, 40, 110).softmax(dim=1), torch.randn(6, 80, 40, 110)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # Both know each point's cell beforehand. Working that out counts towards the memory of both, and the time of neither.
+    # Both know each point's cell beforehand. Working that out counts in both memories, and in neither time.
     indices = FRUSTUM.indices(matrices, depth.device)
     if method is not pool:
         counts = indices.starts.diff(append=torch.tensor([len(indices.depth)]))

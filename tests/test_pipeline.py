@@ -182,6 +182,7 @@ def test_every_attention_takes_the_chosen_backend(pipe, monkeypatch):
 
     def spy(*tensors, backend, attn_mask):
         backends.add(backend)
+        assert attn_mask is None or (attn_mask.is_floating_point() and attn_mask.stride(0) % 8 == 0)  # for xformers
         return dispatch(*tensors, attn_mask=attn_mask)
 
     monkeypatch.setattr(attention, "dispatch_attention_fn", spy)

@@ -10,6 +10,7 @@ import torch
 from diffusers.models.attention import AttentionModuleMixin, FeedForward
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
+from torch.nn import functional
 
 from magicbev.errors import unknown
 
@@ -23,8 +24,8 @@ class Context:
     views: int
     neighbours: Tensor
     """(R, 2) the rows to the left and to the right."""
-    token_mask: Tensor | None = None
-    """(R, L), false for filler. None when there is none, which leaves the fastest kernels free to run."""
+    token_bias: Tensor | None = None
+    """(R, 1, 1, L), which hides filler. None when there is none, which leaves the fastest kernels free to run."""
     neighbour_mask: Tensor | None = None
     """(R, 2), false where an open rig has no neighbour. None when every view has both."""
     mean_text: Tensor | None = None
@@ -38,10 +39,17 @@ class Context:
         scenes, views, _ = neighbours.shape
         first_rows = views * torch.arange(scenes, device=neighbours.device)[:, None, None]
         rows, present = (first_rows + neighbours.clamp(min=0)).flatten(0, 1), (neighbours >= 0).flatten(0, 1)
-        token_mask, neighbour_mask = (
-            None if m is None or m.all() else m.to(tokens.device) for m in (attended, present)
-        )
-        return cls(tokens, views, rows.to(tokens.device), token_mask, neighbour_mask)
+        bias = None if attended is None or attended.all() else _bias(attended, tokens)
+        return cls(tokens, views, rows.to(tokens.device), bias, None if present.all() else present.to(tokens.device))
+
+
+def _bias(attended: Tensor, like: Tensor) -> Tensor:
+    """A mask (R, L) in the one form that every kernel reads alike.
+
+    diffusers would hand a boolean one to xformers as a bias of zeros and ones, and xformers wants rows aligned to 8.
+    """
+    length = attended.shape[1]
+    return functional.pad(attended.to(like), (0, -length % 8)).log()[:, None, None, :length]
 
 
 class SelfAttnProcessor:
@@ -53,12 +61,11 @@ class SelfAttnProcessor:
         return attn.to_out[0](self.attend(attn, attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)))
 
     def attend(
-        self, attn: "Attention", query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+        self, attn: "Attention", query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        """Attention over (R, tokens, C) tensors, with an optional mask (R, keys)."""
+        """Attention over (R, tokens, C) tensors."""
         heads = (tensor.unflatten(-1, (attn.heads, -1)) for tensor in (query, key, value))
-        mask = None if mask is None else mask[:, None, None]
-        return dispatch_attention_fn(*heads, attn_mask=mask, backend=self._attention_backend).flatten(2)
+        return dispatch_attention_fn(*heads, attn_mask=bias, backend=self._attention_backend).flatten(2)
 
 
 class ContextAttnProcessor(SelfAttnProcessor):
@@ -68,7 +75,7 @@ class ContextAttnProcessor(SelfAttnProcessor):
         key, value = context.projected.get(attn) or (attn.to_k(context.tokens), attn.to_v(context.tokens))
         if not torch.is_grad_enabled():
             context.projected[attn] = key, value
-        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, context.token_mask))
+        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, context.token_bias))
 
 
 class AddNeighboursAttnProcessor(SelfAttnProcessor):
@@ -92,8 +99,8 @@ class ConcatNeighboursAttnProcessor(SelfAttnProcessor):
             return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value))
         # A softmax over nothing is NaN, so a view without neighbours attends to anything and drops the result.
         alone = ~context.neighbour_mask.any(dim=1, keepdim=True)
-        mask = (context.neighbour_mask | alone).repeat_interleave(hidden.shape[1], dim=1)
-        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, mask) * ~alone[..., None])
+        bias = _bias((context.neighbour_mask | alone).repeat_interleave(hidden.shape[1], dim=1), key)
+        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, bias) * ~alone[..., None])
 
 
 class AllViewsAttnProcessor(SelfAttnProcessor):

@@ -1,7 +1,8 @@
 """Loading a pipeline's components, strictly. A class named in a file is matched, never imported."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from magicbev.storage import ASSETS
 BUILTIN = ASSETS / "generator"
 MODELS = {"vae": AutoencoderKL, "text_encoder": CLIPTextModel, "unet": MultiViewUNet, "controlnet": BevControlNet}
 COMPONENTS = (*MODELS, "tokenizer", "scheduler")
-FILES = ("*.json", "*.txt", "*.safetensors", "*unet/*.bin", "*controlnet/*.bin", "hydra/*.yaml")
+FILES = ("*.json", "*.txt", "*/*.safetensors", "*unet/*.bin", "*controlnet/*.bin")
 """What a checkpoint of ours or of MagicDrive's may need from the hub. Optimiser states are not among them."""
 
 
@@ -72,14 +73,21 @@ def build(kind: Callable[..., Any], arguments: dict[str, Any], section: str) -> 
     return kind(**arguments)
 
 
-def _model(kind: Any, path: Path, options: dict[str, Any]) -> Any:
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers draws a bar for each file that it reads or writes."""
     had_bar = transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     try:
-        model, report = kind.from_pretrained(path, output_loading_info=True, use_safetensors=True, **options)
+        yield
     finally:
         if had_bar:
             transformers_logging.enable_progress_bar()
+
+
+def _model(kind: Any, path: Path, options: dict[str, Any]) -> Any:
+    with without_progress_bars():
+        model, report = kind.from_pretrained(path, output_loading_info=True, use_safetensors=True, **options)
     require_match(path, report["missing_keys"], report["unexpected_keys"])
     return model
 

@@ -118,7 +118,7 @@ class MagicBEVPipeline(DiffusionPipeline):
                 `force_download`, `local_files_only`, `revision` and `token`.
         """
         components, device = loading.load(pretrained_model_name_or_path, **options)
-        pipe = cls(**components).to(device)
+        pipe = cls(**components).to(device, silence_dtype_warnings=True)
         pipe.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
         return pipe
 
@@ -133,7 +133,8 @@ class MagicBEVPipeline(DiffusionPipeline):
         card.parent.mkdir(parents=True, exist_ok=True)
         if not card.exists():
             card.write_text(self.info.model_card())
-        super().save_pretrained(str(save_directory), **options)
+        with checkpoints.without_progress_bars():
+            super().save_pretrained(str(save_directory), **options)
 
     def set_attention_backend(self, backend: str) -> None:
         """Use one of diffusers' attention kernels, such as `xformers`, in both networks."""

@@ -52,10 +52,13 @@ def load_head(name: str, weights: str | Path | None = None, **hub_options: Any) 
 
     Args:
         name: `bevdet`, or `module:Class` for your own.
-        weights: a folder, a hub id or a published file. By default a bundled head has its built-in weights, which judge
-            the simulator's imagery, and your own class is made without arguments.
+        weights: a folder, a hub id or a published file. Without one, a bundled head has its built-in weights if
+            it has any, and your own class is made without arguments.
     """
     kind = head_class(name)
-    if name in BUNDLED and weights in (None, "builtin"):
-        weights = ASSETS / name
+    if name in BUNDLED and weights in (None, "builtin") and not (weights := ASSETS / name).is_dir():
+        raise InputError(
+            f"No weights for {name} ship with magicbev. For simulator imagery, train perception/{name}/builtin.yaml "
+            f"and pass --head {name}=ITS_FOLDER. For real imagery, pass {BUNDLED[name].published}"
+        )
     return kind().eval() if weights is None else kind.from_pretrained(weights, **hub_options)

@@ -17,7 +17,7 @@ def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
     """Between Gaussians fitted to two sets of features (N, C) and (M, C)."""
     sets = first.astype(float), second.astype(float)
     # Factors of the covariances, whose product's singular values sum to the trace of the root that the formula needs.
-    a, b = (np.linalg.qr((each - each.mean(axis=0)) / np.sqrt(len(each) - 1), mode="r") for each in sets)
+    a, b = (np.asarray(np.linalg.qr((each - each.mean(axis=0)) / np.sqrt(len(each) - 1), mode="r")) for each in sets)
     apart = np.square(sets[0].mean(axis=0) - sets[1].mean(axis=0)).sum()
     return max(0.0, float(apart + np.square(a).sum() + np.square(b).sum() - 2 * np.linalg.norm(a @ b.T, "nuc")))
 

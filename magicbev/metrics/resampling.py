@@ -7,7 +7,7 @@ import numpy as np
 RESAMPLES = 200
 
 
-def intervals(figures: Callable[[np.ndarray], dict[str, float]], clips: np.ndarray) -> dict[str, tuple[float, float]]:
+def intervals(figures: Callable[[np.ndarray], dict[str, float]], clips: np.ndarray) -> dict[str, list[float]]:
     """95% bootstrap intervals of figures that take a weight for each frame. `clips` (F,) numbers each frame's clip."""
     _, clips = np.unique(clips, return_inverse=True)
     count, rng = clips.max() + 1, np.random.default_rng(0)
@@ -15,9 +15,7 @@ def intervals(figures: Callable[[np.ndarray], dict[str, float]], clips: np.ndarr
         return {}
     draws = [figures(np.bincount(rng.integers(count, size=count), minlength=count)[clips]) for _ in range(RESAMPLES)]
     columns = {name: [draw[name] for draw in draws if not np.isnan(draw[name])] for name in draws[0]}
-    return {
-        name: (np.percentile(values, 2.5), np.percentile(values, 97.5)) for name, values in columns.items() if values
-    }
+    return {name: np.percentile(values, [2.5, 97.5]).tolist() for name, values in columns.items() if values}
 
 
 def shuffled(clips: np.ndarray) -> np.ndarray | None:

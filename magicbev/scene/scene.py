@@ -83,7 +83,8 @@ class Scene:
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
             raise InputError(f"A prompt must be text, got {type(self.prompt).__name__}.")
-        rig = self.rig if isinstance(self.rig, Rig) else Rig.from_cameras(self.rig)
+        rig = Rig.nuscenes() if self.rig is None else self.rig
+        rig = rig if isinstance(rig, Rig) else Rig.from_cameras(rig)
         bev_map: Any = "straight" if self.bev_map is None else self.bev_map
         if not isinstance(bev_map, BevMap):
             bev_map = BevMap.template(bev_map) if isinstance(bev_map, str) else BevMap.from_magicdrive(bev_map, rig)

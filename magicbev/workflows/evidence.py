@@ -52,7 +52,7 @@ class Examiner:
         if self._references is None:
             return None
         other = self._references.get(clip.name)
-        at = other and other.index_at(scene.timestamp)
+        at = None if other is None else other.index_at(scene.timestamp)
         if other is None or at is None or other[at].token != scene.token:
             raise InputError(
                 f"The reference lacks sample {scene.token} of {clip.name}. Give the dataset whose layouts these are."

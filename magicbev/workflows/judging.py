@@ -33,8 +33,8 @@ class Judge:
         name, _, weights = choice.partition("=")
         if name in BUNDLED and not weights and imagery != "simulator":
             raise InputError(
-                f"The built-in {name} has seen only the simulator, so its score of real or photoreal images would mean "
-                f"nothing. Pass {BUNDLED[name].published}"
+                "Built-in weights are for only the simulator's imagery, and their score of real or photoreal images "
+                f"would mean nothing. Pass {BUNDLED[name].published}"
             )
         label = weights or ("builtin" if name in BUNDLED else "none")
         return cls(name, label, load_head(name, weights or None).to(device))

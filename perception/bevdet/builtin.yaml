@@ -1,7 +1,7 @@
-# The built-in BEVDet4D, on rendered images only. Make its data first:
+# A small BEVDet4D, on rendered images only. Make its data first:
 #   magicbev simulate --out runs/sim-1 --clips 200 --frames 3 --seed 1
 #   magicbev simulate --out runs/sim-2 --clips 200 --frames 3 --seed 2
-# Add start_from=builtin to go on from the shipped weights, or config.history=0 for the single-frame model.
+# Add config.history=0 for the single-frame model.
 task: head
 head: bevdet
 data: [runs/sim-1, runs/sim-2]

@@ -52,7 +52,7 @@ class BEVDet(Head):
         self.frame_encoder = stages[0] if self.history else nn.Identity()
         self.bev_encoder = BevEncoder(settings)
         self.center_head = CenterHead(settings)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     @classmethod
     def from_pretrained(cls, name: str | Path, **hub_options: Any) -> Self:

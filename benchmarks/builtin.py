@@ -1,0 +1,85 @@
+"""The simulator's speed, and the built-in generator on held-out layouts: python benchmarks/builtin.py [MODEL]"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from magicbev import MagicBEVPipeline
+from magicbev.data import simulator
+from magicbev.generator import latents
+from magicbev.metrics.consistency import consistency, overlap_errors
+from magicbev.scene.raycast import Rays, Solids, cast
+
+
+def seconds(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def command(*arguments):
+    with tempfile.TemporaryDirectory() as out:
+        line = [sys.executable, "-m", "magicbev", *arguments, "--out", out]
+        return seconds(lambda: subprocess.run(line, check=True, capture_output=True))
+
+
+def owners(scene):
+    return cast(Rays.from_rig(scene.rig, simulator.IMAGE_SIZE), Solids.cuboids(scene.boxes)).solid.numpy()
+
+
+def speeds():
+    clips = simulator.simulate(4, 20, seed=77)
+    print(
+        f"simulator: {80 / seconds(lambda: [scene.images() for clip in clips for scene in clip]):.1f} frames a second"
+    )
+    print(f"magicbev simulate: {80 / command('simulate', '--clips', '4'):.1f} frames a second")
+    print(f"magicbev demo: {statistics.median(command('demo') for _ in range(3)):.1f} s")
+
+
+@torch.no_grad()
+def autoencoder(pipe, scenes):
+    whole, distant = [], []
+    for scene in scenes:
+        images = torch.tensor(np.array(scene.images())).permute(0, 3, 1, 2).to(pipe.device, pipe.vae.dtype) / 127.5 - 1
+        restored = latents.decode(pipe.vae, latents.encode(pipe.vae, images)).clamp(-1, 1)
+        errors = ((restored - images).float() / 2).square().mean(dim=1).cpu().numpy()
+        whole.append(errors.mean())
+        distant.append(errors[np.isin(owners(scene), np.flatnonzero(np.linalg.norm(scene.boxes.centers, axis=1) > 30))])
+    psnr = [-10 * np.log10(np.mean(errors)) for errors in (whole, np.concatenate(distant))]
+    print(f"autoencoder: {psnr[0]:.1f} dB, and {psnr[1]:.1f} dB within boxes beyond 30 m")
+
+
+def generator(pipe, scenes):
+    def draw(scene, seed):
+        return pipe(scene=scene, generator=torch.Generator().manual_seed(seed)).images[0]
+
+    rows, overlaps = [], []
+    for seed, scene in enumerate(scenes):
+        day, owner = replace(scene, prompt="Day, suburb"), owners(scene)
+        largest = np.bincount(owner[owner >= 0]).argmax()
+        without = replace(day, boxes=day.boxes[np.arange(len(day.boxes)) != largest])
+        drawn, removed, night = (draw(each, seed) for each in (day, without, replace(day, prompt="Night, suburb")))
+        change = np.abs(np.array(drawn, float) - np.array(removed))
+        rows.append([change[owner == largest].mean(), change[owner != largest].mean(), np.mean(drawn), np.mean(night)])
+        swapped = [drawn[0], draw(day, seed + 100)[1], *drawn[2:]]
+        overlaps.append([overlap_errors(images, scene.rig) for images in (drawn, swapped, scene.images())])
+    means = np.mean(rows, axis=0) / 255
+    print("removing the largest box changes its pixels by {:.3f}, and the others by {:.3f}".format(*means[:2]))
+    print("brightness by day {:.2f}, and by night {:.2f}".format(*means[2:]))
+    figures = [consistency(errors) for errors in np.swapaxes(overlaps, 0, 1)]
+    print("consistency {:.2f}; with another seed's front view {:.2f}; rendered {:.2f}".format(*figures))
+
+
+if __name__ == "__main__":
+    speeds()
+    pipeline = MagicBEVPipeline.from_pretrained(sys.argv[1] if len(sys.argv) > 1 else "builtin")
+    pipeline.set_progress_bar_config(disable=True)
+    middles = [clip[4] for clip in simulator.held_out()]
+    autoencoder(pipeline, middles)
+    generator(pipeline, middles[::8])

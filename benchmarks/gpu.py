@@ -1,0 +1,114 @@
+"""Check a GPU against the CPU, then time it: python benchmarks/gpu.py [DEVICE]
+
+Every check runs even if one fails, and the exit status counts the failures. Needs no download and no devkit.
+"""
+
+import statistics
+import sys
+import time
+import traceback
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKL, UniPCMultistepScheduler
+
+from magicbev import MagicBEVPipeline
+from magicbev.data import simulator
+from magicbev.generator.controlnet import BevControlNet
+from magicbev.generator.unet import MultiViewUNet
+from magicbev.heads import Example
+from magicbev.heads.bevdet import BEVDet
+
+DEVICE = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cuda")
+SCENE = simulator.Drive(3).scene(1)
+
+
+def builtin(device, dtype=torch.float32):
+    pipe = MagicBEVPipeline.from_pretrained("builtin", device_map=device, dtype=dtype)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def draw(pipe, **options):
+    noise = torch.randn(1, 6, 16, 28, 50, generator=torch.Generator().manual_seed(0))
+    return pipe(scene=SCENE, latents=noise, output_type="np", **options).images
+
+
+def within(difference, limit):
+    mean = float(np.abs(difference).mean())
+    assert mean < limit, f"a mean difference of {mean:.2g}, over the limit of {limit}"
+    return f"mean difference {mean:.2g}"
+
+
+def median_seconds(action):
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return f"{statistics.median(times[1:]):.3f} s, after {times[0]:.1f} s the first time"
+
+
+def check_rendering():
+    scene = simulator.Drive(3, device=DEVICE).scene(1)
+    return within(np.array(scene.images(), float) - np.array(SCENE.images()), 0.1) + "; " + median_seconds(scene.images)
+
+
+def check_float32():
+    return within(draw(builtin(DEVICE)) - draw(builtin("cpu")), 1e-3)
+
+
+def check_float16():
+    pipe = builtin(DEVICE, torch.float16)
+    return within(draw(pipe) - draw(builtin(DEVICE)), 1e-2) + "; " + median_seconds(lambda: draw(pipe))
+
+
+def check_offload():
+    results = []
+    for switch in ("enable_model_cpu_offload", "enable_sequential_cpu_offload"):
+        getattr(pipe := builtin("cpu"), switch)(device=DEVICE)
+        results.append(within(draw(pipe) - draw(builtin(DEVICE)), 1e-3))
+    return "; ".join(results)
+
+
+def check_no_waits_within_steps():
+    def watch(pipe, index, timestep, tensors):
+        torch.cuda.set_sync_debug_mode("error" if index < 3 else "default")
+
+    try:
+        draw(builtin(DEVICE, torch.float16), num_inference_steps=4, callback_on_step_end=watch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return "none"
+
+
+def check_bevdet():
+    head, example = BEVDet(history=1, depth_weight=1, segmentation=True).eval(), Example(SCENE, [SCENE])
+    expected, got = (torch.stack(list(head.to(device).loss([example]).values())) for device in ("cpu", DEVICE))
+    got.sum().backward()
+    return within((got.cpu() / expected - 1).detach().numpy(), 1e-2)
+
+
+def check_published_size():
+    """Six 224x400 views, 20 guided steps and decoding, in float16 on random weights."""
+    small, blocks = builtin(DEVICE), {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
+    blocks |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    with DEVICE:
+        vae, unet, controlnet = AutoencoderKL(**blocks), MultiViewUNet(), BevControlNet(convention="magicdrive")
+    pipe = MagicBEVPipeline(
+        vae.half(), small.text_encoder, small.tokenizer, unet.half(), controlnet.half(), UniPCMultistepScheduler()
+    )
+    pipe.set_progress_bar_config(disable=True)
+    text = dict.fromkeys(("prompt_embeds", "negative_prompt_embeds"), torch.randn(1, 77, 768))
+    return median_seconds(lambda: pipe(scene=SCENE, output_type="np", **text))
+
+
+if __name__ == "__main__":
+    torch.backends.cudnn.allow_tf32, failures = False, 0
+    for name, check in [(name, check) for name, check in globals().items() if name.startswith("check_")]:
+        try:
+            print(f"{name}: {check()}", flush=True)
+        except Exception:
+            failures += 1
+            print(f"{name}: FAILED\n{traceback.format_exc()}", flush=True)
+    sys.exit(failures)
