@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,3 +53,11 @@ def minival():
 @pytest.fixture
 def lyft():
     return shared("data/lyft-tables")
+
+
+def run_on_two_processes(*program):
+    """`accelerate launch --cpu` starts only one without MPI, so go through torch's launcher."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    subprocess.run(
+        [*launch, "--nproc-per-node=2", *program], env=os.environ | {"ACCELERATE_USE_CPU": "true"}, check=True
+    )

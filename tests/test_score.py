@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +21,7 @@ from magicbev.workflows.judging import Follower, Judge
 from magicbev.workflows.score import score
 from magicbev.workflows.simulate import simulate
 from tests import tiny
-from tests.conftest import ROOT, shared
+from tests.conftest import ROOT, run_on_two_processes, shared
 from tests.test_heads import FULL
 from tests.test_rig import rig_of
 
@@ -147,15 +145,7 @@ from magicbev.workflows.score import score
 score({str(rendered)!r}, {str(tmp_path / "two")!r}, [{f"bevdet={tmp_path / 'head'}"!r}])
 assert accelerate.PartialState().num_processes == 2
 """)
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run(["env", "ACCELERATE_USE_CPU=true", *launch, tmp_path / "run.py"], check=True)
+    run_on_two_processes(tmp_path / "run.py")
     one = score(rendered, tmp_path / "one", [f"bevdet={tmp_path / 'head'}"])
     two = json.loads((tmp_path / "two/score.json").read_text())
     assert two["protocol"] == one["protocol"] and two["protocol"]["heads"]["bevdet"]["frames"].startswith("3 samples")

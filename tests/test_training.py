@@ -1,6 +1,5 @@
 import json
 import runpy
-import subprocess
 import sys
 
 import numpy as np
@@ -16,7 +15,7 @@ from magicbev.training.loop import learning_rate
 from magicbev.training.muon import Muon
 from magicbev.training.recipe import load_recipe
 from magicbev.workflows.train import train
-from tests.conftest import ROOT
+from tests.conftest import ROOT, run_on_two_processes
 
 RECIPES = ROOT / "train/recipes"
 SMOKE = RECIPES / "smoke.yaml"
@@ -77,16 +76,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
 def test_two_processes_equal_one_with_twice_the_batch(tmp_path):
     settings = ["steps=4", "log_every=1"]
     train(SMOKE, tmp_path / "one", [*settings, "batch_size=2"])
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = [*launch, ROOT / "train/generator.py", SMOKE, "--out", tmp_path / "two", *settings, "batch_size=1"]
-    subprocess.run(["env", "ACCELERATE_USE_CPU=true", *command], check=True)
+    run_on_two_processes(ROOT / "train/generator.py", SMOKE, "--out", tmp_path / "two", *settings, "batch_size=1")
     np.testing.assert_allclose(logged(tmp_path / "two"), logged(tmp_path / "one"), rtol=1e-3)
 
 

@@ -33,7 +33,7 @@ condition_dropout: 0.06
 layer_dropout: 0.04
 own_timestep_share: 0.5
 foreground_weight: 2.0
-steps: 5500
+steps: 5000
 optimizer: muon
 learning_rate: 1.5e-3
 warmup_steps: 50
