@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,6 +50,13 @@ def validate(kind: type[T], value: Any, source: object) -> T:
         raise InputError(": ".join(filter(None, [str(source), field.lstrip("."), cause])) + ".") from None
 
 
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key!r} is repeated.")
+    return dict(pairs)
+
+
 class _Loader(yaml.SafeLoader):
     """Without two of YAML's traps: keeping only the last of a repeated key, and reading 045 as octal."""
 
@@ -56,11 +64,7 @@ class _Loader(yaml.SafeLoader):
         return int(node.value) if node.value.lstrip("+-").isdigit() else node.value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+        _unrepeated([(str(key.value), None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
 
 
@@ -69,14 +73,14 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
 
 def read_typed(path: Path) -> Any:
     """The content of a YAML or JSON file."""
+    if path.is_file() and path.stat().st_size > MAX_TYPED_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_TYPED_BYTES // 2**20} MiB.")
     try:
-        if path.stat().st_size > MAX_TYPED_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_TYPED_BYTES // 2**20} MiB.")
         data = path.read_bytes()
-        return json.loads(data) if path.suffix.lower() == ".json" else yaml.load(data, _Loader)
+        return json.loads(data, object_pairs_hook=_unrepeated) if path.suffix.lower() == ".json" else yaml.load(data, _Loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid UTF-8 YAML or JSON: {' '.join(str(error).split())}") from None
 
 

@@ -53,7 +53,7 @@ def test_simulate_then_generate_then_convert(tiny_model, tmp_path):
     [
         ("boxes: [{label: tram, center: [1, 2]}]", [], "Unknown label 'tram'"),
         ("boxes: [{label: car, center: [.nan, 2]}]", [], "finite number"),
-        ("boxes: [{label: car, center: [1, 2], size: [4, -2, 1]}]", [], "greater than 0"),
+        ("boxes: [{label: car, center: [1, 2], size: [4, -2, 1]}]", [], "size[1]: Input should be greater than"),
         ("map: {raster: map.npy}", [], "shape (8, n, n)"),
         ("prompt: rain", ["--model", "flymin/MagicDrive-424x800-450ep"], "Check the name and your connection"),
         ("prompt: rain", ["--device", "abacus"], "Try cpu or cuda"),

@@ -72,7 +72,7 @@ def test_a_nuscenes_source_keeps_all_but_its_pixels(excerpt, pipe, tmp_path):
     assert [image.size for image in images] == [(1600, 900)] * 18
     first = record(out)["samples"][0]
     assert first["valid_regions"]["CAM_FRONT"] == [38, 0, 1544, 900] and first["prompt"].startswith("Parked truck")
-    assert np.array(images[0])[:, :40].max() == 0 < np.array(images[0])[:, 60:].mean()
+    assert np.array(images[0])[:, :32].max() == 0 < np.array(images[0])[:, 60:].mean()
 
 
 def test_native_size_has_intrinsics_to_match(excerpt, pipe, tmp_path):

@@ -4,13 +4,15 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
 from magicbev.scene.classes import DEFAULT_SIZES, class_id
 from magicbev.scene.frames import to_numpy
 from magicbev.storage import Spec
 
-Vector = tuple[float, float, float]
+Metres = Annotated[float, Field(ge=-1000, le=1000)]
+Length = Annotated[float, Field(ge=0.001, le=1000)]
+Vector = tuple[Metres, Metres, Metres]
 Points = list[tuple[float, float]]
 
 
@@ -18,8 +20,8 @@ class BoxSpec(Spec):
     """One box. Without a size it has its class's; without a z it stands on the ground."""
 
     label: Annotated[int, BeforeValidator(class_id)]
-    center: Annotated[list[float], Field(min_length=2, max_length=3), BeforeValidator(to_numpy)]
-    size: Annotated[tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None, BeforeValidator(to_numpy)] = None
+    center: Annotated[list[Metres], Field(min_length=2, max_length=3), BeforeValidator(to_numpy)]
+    size: Annotated[tuple[Length, Length, Length] | None, BeforeValidator(to_numpy)] = None
     yaw: float | None = None
     yaw_deg: float | None = None
 
