@@ -24,7 +24,7 @@ scheduler:
   rescale_betas_zero_snr: true
   timestep_spacing: trailing
 num_inference_steps: 10
-guidance_scale: 1.5
+guidance_scale: 2.0
 scenes: 1500
 views: 3
 batch_size: 2

@@ -1,5 +1,5 @@
 # Metres from the ego car's rear axle: x forward, y left. The cross street runs along x = 24.
-prompt: Day, suburb
+prompt: Day, park
 map: crossroads
 boxes:
   - {label: car, center: [11.5, -3.5]}
