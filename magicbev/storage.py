@@ -77,7 +77,11 @@ def read_typed(path: Path) -> Any:
         raise InputError(f"{path} is larger than the limit of {MAX_TYPED_BYTES // 2**20} MiB.")
     try:
         data = path.read_bytes()
-        return json.loads(data, object_pairs_hook=_unrepeated) if path.suffix.lower() == ".json" else yaml.load(data, _Loader)
+        return (
+            json.loads(data, object_pairs_hook=_unrepeated)
+            if path.suffix.lower() == ".json"
+            else yaml.load(data, _Loader)
+        )
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

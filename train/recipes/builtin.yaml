@@ -24,7 +24,7 @@ scheduler:
   rescale_betas_zero_snr: true
   timestep_spacing: trailing
 num_inference_steps: 10
-guidance_scale: 2.0
+guidance_scale: 1.5  # more sharpens objects, but lights the night too brightly
 scenes: 1500
 views: 3
 batch_size: 2
