@@ -40,8 +40,9 @@ class Labels:
         distance = np.linalg.norm(boxes.centers @ self.world_from_ego[:2, :3].T, axis=1)
         racks = self.ignored[self.ignored.notes["category"] == "static_object.bicycle_rack"]
         parked = np.isin(boxes.labels, _CYCLES) & racks.contains(boxes.centers).any(axis=0)
-        has_points = boxes.notes["lidar_points"] + boxes.notes["radar_points"] != 0
-        return (distance >= band[0]) & (distance < np.minimum(_RANGES[boxes.labels], band[1])) & has_points & ~parked
+        return (
+            (distance >= band[0]) & (distance < np.minimum(_RANGES[boxes.labels], band[1])) & boxes.has_points & ~parked
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -164,6 +164,11 @@ class Boxes:
         """The class name of each box."""
         return ["ignored" if label == IGNORED else CLASSES[label] for label in self.labels]
 
+    @property
+    def has_points(self) -> np.ndarray:
+        """(N,) false for boxes known to hold no LiDAR or radar point, which nuScenes neither trains on nor scores."""
+        return self.notes["lidar_points"] + self.notes["radar_points"] != 0
+
     @cached_property
     def rotations(self) -> np.ndarray:
         """(N, 3, 3), whose columns point along each box's length, width and height."""

@@ -64,8 +64,7 @@ class Examiner:
         clip, results = self.data.clips[number], []
         followers: dict[str, list[Follower]] = {}
         for frame, scene in enumerate(clip.frames):
-            simulated = scene.recording is not None and scene.recording.occluders() is not None
-            if simulated and scene.recording:  # what its buildings hide cannot be found
+            if scene.recording and scene.recording.occluders() is not None:  # what buildings hide cannot be found
                 scene = replace(scene, boxes=sensing.measured(scene, scene.recording.lidar()))
             labels = Labels(scene.boxes, scene.ignored, scene.world_from_ego)
             evidence = Evidence(number, frame, scene.token, conditions(scene.prompt), labels, None)

@@ -110,7 +110,7 @@ class BEVDet(Head):
             with torch.no_grad():
                 past = self.see(earlier, [own_changes] * len(earlier)) if earlier else []
             bevs.append(self._with_history(replace(now, bev=bev), past, change))
-            boxes = scene.boxes[scene.boxes.notes["lidar_points"] + scene.boxes.notes["radar_points"] != 0]
+            boxes = scene.boxes[scene.boxes.has_points]
             boxes = boxes.transformed(np.linalg.inv(now.geometry.world_from_labels) @ scene.world_from_ego)
             targets.append(losses.Targets.of(losses.changed(boxes, change), config))
             if config.depth_weight:
