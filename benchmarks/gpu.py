@@ -1,12 +1,17 @@
-"""Check a GPU against the CPU, then time it: python benchmarks/gpu.py [DEVICE]
+"""Check a GPU against the CPU, then time it: python benchmarks/gpu.py [CHECK ...]
 
 Every check runs even if one fails, and the exit status counts the failures. Needs no download and no devkit.
 """
 
+import json
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,7 +24,8 @@ from magicbev.generator.unet import MultiViewUNet
 from magicbev.heads import Example
 from magicbev.heads.bevdet import BEVDet
 
-DEVICE = torch.device(sys.argv[1] if len(sys.argv) > 1 else "cuda")
+DEVICE = torch.device("cuda")
+TRAIN = Path(__file__).parent.parent / "train"
 SCENE = simulator.Drive(3).scene(1)
 
 
@@ -89,6 +95,25 @@ def check_bevdet():
     return within((got.cpu() / expected - 1).detach().numpy(), 1e-2)
 
 
+def launch(out, launcher, *overrides):
+    """The smoke recipe's losses under `accelerate launch`, on one process."""
+    config = ["--config_file", TRAIN / "launchers" / launcher] if launcher else []
+    command = [sys.executable, "-m", "accelerate.commands.launch", *config]
+    command += ["--num_processes=1", TRAIN / "generator.py", TRAIN / "recipes/smoke.yaml"]
+    settings = ["optimizer=adamw", "learning_rate=3e-3", "ema=0.9", "workers=0", *overrides]
+    subprocess.run([*command, "--out", out, *settings], check=True)
+    return np.array([json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()], float)
+
+
+def check_training():
+    """FSDP in bfloat16, going on as DDP in float16 and then as FSDP again, against an unbroken run in float32."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+        plain = threads.submit(launch, Path(folder, "plain"), None, "steps=18", "precision=fp32")
+        launch(mixed := Path(folder, "mixed"), "fsdp.yaml", "steps=6", "gradient_checkpointing=true")
+        launch(mixed, "ddp.yaml", "steps=12", "precision=fp16")
+        return within(launch(mixed, "fsdp.yaml", "steps=18", "picture_every=18") / plain.result() - 1, 0.05)
+
+
 def check_published_size():
     """Six 224x400 views, 20 guided steps and decoding, in float16 on random weights."""
     small, blocks = builtin(DEVICE), {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
@@ -105,9 +130,10 @@ def check_published_size():
 
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32, failures = False, 0
-    for name, check in [(name, check) for name, check in globals().items() if name.startswith("check_")]:
+    checks = {name.removeprefix("check_"): check for name, check in globals().items() if name.startswith("check_")}
+    for name in sys.argv[1:] or checks:
         try:
-            print(f"{name}: {check()}", flush=True)
+            print(f"{name}: {checks[name]()}", flush=True)
         except Exception:
             failures += 1
             print(f"{name}: FAILED\n{traceback.format_exc()}", flush=True)

@@ -26,7 +26,7 @@ def sort_and_cumsum(depth, context, cells):
     sums = features[order].cumsum(dim=0)[is_last]
     bev = torch.zeros(FRUSTUM.cells**2, context.shape[1])
     bev[cells[is_last]] = sums.diff(dim=0, prepend=torch.zeros(1, context.shape[1]))
-    return bev.T.unflatten(1, (FRUSTUM.cells, -1))
+    return bev.T.unflatten(1, (FRUSTUM.cells, -1))[None]
 
 
 def measure(method):

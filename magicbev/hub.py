@@ -1,9 +1,11 @@
 """What all checkpoints share: finding one in a folder or on the Hugging Face hub, and reading it safely."""
 
+import hashlib
 import json
 import pickle
+import tempfile
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,15 @@ import torch
 from magicbev.errors import InputError
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+FINAL = "final"
+"""The folder of a training run that holds its finished model."""
 
 
 def locate(name: str | Path, patterns: Sequence[str], **options: Any) -> Path:
     """The folder of a checkpoint. From the hub, only files that match `patterns` are fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return path
+        return path / FINAL if (path / FINAL).is_dir() else path
     if isinstance(name, Path) or path.exists() or name.count("/") != 1 or name.startswith((".", "/", "~")):
         raise InputError(f"There is no model folder {name}. Give builtin, a folder, or a hub id such as owner/name.")
     try:
@@ -31,6 +35,14 @@ def locate(name: str | Path, patterns: Sequence[str], **options: Any) -> Path:
             f"{name} is not a folder, and could not be fetched from the Hugging Face hub. Check the name and your "
             f"connection, run `hf auth login` if it is private, or download it elsewhere and give its folder. ({cause})"
         ) from error
+
+
+def upload(save: Callable[[str], None], repo_id: str, private: bool | None, token: str | None) -> None:
+    """Upload what `save` writes into a folder, as one commit."""
+    repo_id = huggingface_hub.create_repo(repo_id, private=private, token=token, exist_ok=True).repo_id
+    with tempfile.TemporaryDirectory() as folder:
+        save(folder)
+        huggingface_hub.upload_folder(repo_id=repo_id, folder_path=folder, token=token)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -66,3 +78,11 @@ def read_pickle(path: Path) -> Any:
         ) from None
     except (OSError, RuntimeError, EOFError, LookupError) as error:
         raise InputError(f"Cannot read {path}. Download it again. ({str(error).partition('. ')[0]})") from None
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """Stands for all of a model's weights."""
+    hashed = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        hashed.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
+    return hashed.hexdigest()

@@ -102,6 +102,12 @@ def atomic(path: Path) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
+def remove_leftovers(folder: Path) -> None:
+    """Remove what `atomic` was writing in `folder` when its process was killed."""
+    for path in folder.glob(f".{'[0-9a-f]' * 8}-*"):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
 def write_json(path: Path, value: Any, indent: int | None = None) -> None:
     """Write `value` whole, or not at all."""
     with atomic(path) as aside:

@@ -4,11 +4,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 SHARED = Path(os.environ.get("MAGICBEV_TEST_DATA", ROOT.parent / "shared"))
+DEVICE = os.environ.get("MAGICBEV_TEST_DEVICE", "cpu")
+"""Where the conformance cases run whole pipelines and heads."""
+torch.backends.cudnn.allow_tf32 = False
 
 
 def shared(relative):

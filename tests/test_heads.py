@@ -93,6 +93,13 @@ class TestContract:
             head.predict([now])[0][0].scores[:5], head.predict([now], [state])[0][0].scores[:5]
         ) != bool(head.history)
 
+    def test_training_sees_the_maps_that_predicting_does(self, head, scenes):
+        (earlier, now, other), seen = scenes, []
+        head.center_head.register_forward_hook(lambda _, given, maps: seen.append(maps["heatmap"]))
+        head.predict([Observation.of(other), Observation.of(now)], [None, *head.predict([Observation.of(earlier)])[1]])
+        head.loss([Example(other), Example(now, [earlier])])
+        torch.testing.assert_close(seen[-1], seen[-2], atol=1e-4, rtol=0)
+
     def test_saturated_logits_under_autocast(self, head, scenes):
         for weight in head.parameters():
             weight.data *= 30 if weight.ndim == 1 else 1
@@ -128,7 +135,7 @@ def test_pooling_equals_the_full_product_forward_and_backward():
     expected = torch.zeros(256, 5).index_add(0, cells, product).T.view(5, 16, 16)
 
     indices = frustum.indices(matrices, torch.device("cpu"))
-    got, slope = pool(depth, context, indices), torch.randn(5, 16, 16)
+    got, slope = pool(depth, context, indices)[0], torch.randn(5, 16, 16)
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each, (depth, context), slope) for each in (got, expected)))
     assert frustum.indices(matrices.copy(), torch.device("cpu")) is indices
@@ -146,7 +153,7 @@ def test_augmented_pixels_points_and_labels_stay_together(seed):
 
     observation = Observation(images, rig)
     geometry = views.Geometry.of(observation, head.config, changes)
-    brightness = views.input_images(observation, head.config, head.device, changes)[1, 0].numpy()
+    brightness = views.input_pixels(observation, head.config, changes)[1, ..., 0].astype(float)
     brightness -= brightness.min()
     row, column = (np.indices(brightness.shape) * brightness).sum(axis=(1, 2)) / brightness.sum() + 0.5
     lifted = geometry.key_from_pixel(geometry.key_from_camera(geometry), change)[1] @ [

@@ -151,7 +151,8 @@ def train(
     """Train a generator, an autoencoder or a head from a recipe."""
     from magicbev.workflows.train import train
 
-    train(recipe, out, [*(overrides or []), *([] if steps is None else [f"steps={steps}"])])
+    model = train(recipe, out, [*(overrides or []), *([] if steps is None else [f"steps={steps}"])])
+    print(f"Wrote {model}")
 
 
 def main(arguments: list[str] | None = None) -> None:

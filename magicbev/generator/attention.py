@@ -1,9 +1,9 @@
-"""Attention within a view, to the layout's tokens, and to neighbouring views.
+"""Attention within a view, to the layout's tokens, to neighbouring views, and across frames.
 
-Views of all scenes are the rows of one batch, in the order (scene, view).
+Views of all scenes are the rows of one batch, in the order (scene, view). A clip's frames are scenes in a row.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,9 @@ class Context:
     """(R, 2), false where an open rig has no neighbour. None when every view has both."""
     mean_text: Tensor | None = None
     """(R, C)."""
+    frames: int = 1
+    keyframes: Tensor | None = None
+    """(R, K) the rows that each row's self-attention looks at. None for itself alone."""
     projected: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """Each layer's keys and values of `tokens`, once it has made them."""
 
@@ -41,6 +44,12 @@ class Context:
         rows, present = (first_rows + neighbours.clamp(min=0)).flatten(0, 1), (neighbours >= 0).flatten(0, 1)
         bias = None if attended is None or attended.all() else _bias(attended, tokens)
         return cls(tokens, views, rows.to(tokens.device), bias, None if present.all() else present.to(tokens.device))
+
+    def in_clips(self, table: Tensor) -> "Context":
+        """With the scenes taken as clips, whose frames look at the frames in `table` (F, K)."""
+        rows = torch.arange(len(self.tokens), device=self.tokens.device).view(-1, len(table), self.views)
+        keyframes = rows[:, table.to(rows.device)].transpose(2, 3).flatten(0, 2)
+        return replace(self, frames=len(table), keyframes=keyframes)
 
 
 def _bias(attended: Tensor, like: Tensor) -> Tensor:
@@ -61,11 +70,34 @@ class SelfAttnProcessor:
         return attn.to_out[0](self.attend(attn, attn.to_q(hidden), attn.to_k(hidden), attn.to_v(hidden)))
 
     def attend(
-        self, attn: "Attention", query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
+        self, attn: "Attention", query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
         """Attention over (R, tokens, C) tensors."""
         heads = (tensor.unflatten(-1, (attn.heads, -1)) for tensor in (query, key, value))
-        return dispatch_attention_fn(*heads, attn_mask=bias, backend=self._attention_backend).flatten(2)
+        return dispatch_attention_fn(*heads, attn_mask=bias, backend=self._attention_backend, **options).flatten(2)
+
+
+class KeyframeAttnProcessor(SelfAttnProcessor):
+    """Each view attends to the same view in its keyframes, under one softmax. It has no weights of its own."""
+
+    def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
+        if context.keyframes is None:
+            return super().__call__(attn, hidden, context)
+        key, value = (layer(hidden)[context.keyframes].flatten(1, 2) for layer in (attn.to_k, attn.to_v))
+        return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value))
+
+
+class TemporalAttnProcessor(SelfAttnProcessor):
+    """Each position of a view attends to the same position in all frames, or in those up to its own if `causal`."""
+
+    def __init__(self, causal: bool) -> None:
+        self.causal = causal
+
+    def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
+        tracks = hidden.reshape(-1, context.frames, context.views * hidden.shape[1], hidden.shape[2]).transpose(1, 2)
+        query, key, value = (layer(tracks).flatten(0, 1) for layer in (attn.to_q, attn.to_k, attn.to_v))
+        result = attn.to_out[0](self.attend(attn, query, key, value, is_causal=self.causal))
+        return result.view(tracks.shape).transpose(1, 2).reshape(hidden.shape)
 
 
 class ContextAttnProcessor(SelfAttnProcessor):
@@ -138,7 +170,7 @@ class _Gate(nn.Module):
         return hidden * self.alpha.tanh()
 
 
-def zeroed(layer: nn.Linear | nn.Conv2d) -> nn.Module:
+def zeroed(layer: nn.Module) -> nn.Module:
     """The layer with all weights zero, so that adding it to a trained model changes nothing at first."""
     for weight in layer.parameters():
         nn.init.zeros_(weight)
@@ -153,13 +185,38 @@ NEIGHBOUR_PROCESSORS = {
 CONNECTORS = {"zero_linear": lambda width: zeroed(nn.Linear(width, width)), "gated": _Gate, "none": nn.Identity}
 
 
-class ViewBlock(nn.Module):
-    """Stable Diffusion's transformer block, with optional attention across views before its feed-forward."""
+class TemporalLayer(nn.Module):
+    """Attention along a window of at most `frames` frames, each with a learned position. It starts at zero."""
 
-    def __init__(self, width: int, heads: int, context_width: int, neighbours: str | None, connector: str) -> None:
+    def __init__(self, width: int, heads: int, frames: int, causal: bool) -> None:
+        super().__init__()
+        self.position_embedding = nn.Parameter(0.1 * torch.randn(1, frames, width))
+        self.norm = nn.LayerNorm(width)
+        self.attn = Attention(width, heads, TemporalAttnProcessor(causal))
+        zeroed(self.attn.to_out)
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        clips = hidden.unflatten(0, (-1, context.frames, context.views))
+        placed = clips + self.position_embedding[:, : context.frames, None, None]
+        return self.attn(self.norm(placed.flatten(0, 2)), context)
+
+
+class ViewBlock(nn.Module):
+    """Stable Diffusion's transformer block, with optional attention across views and, at its end, across frames."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        context_width: int,
+        neighbours: str | None = None,
+        connector: str = "none",
+        frames: int | None = None,
+        causal: bool = False,
+    ) -> None:
         super().__init__()
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
-        self.attn1 = Attention(width, heads, SelfAttnProcessor())
+        self.attn1 = Attention(width, heads, KeyframeAttnProcessor())
         self.attn2 = Attention(width, heads, ContextAttnProcessor(), context_width)
         self.ff = FeedForward(width, activation_fn="geglu")
         self.neighbour_attn = None
@@ -171,6 +228,7 @@ class ViewBlock(nn.Module):
             self.neighbour_norm = nn.LayerNorm(width)
             self.neighbour_attn = Attention(width, heads, NEIGHBOUR_PROCESSORS[neighbours]())
             self.connector = CONNECTORS[connector](width)
+        self.temporal = TemporalLayer(width, heads, frames, causal) if frames else None
 
     def forward(
         self, hidden: Tensor, attention_mask: None, encoder_hidden_states: Context, *_: Any, **__: Any
@@ -181,4 +239,5 @@ class ViewBlock(nn.Module):
         hidden = hidden + self.attn2(self.norm2(hidden), context)
         if self.neighbour_attn is not None:
             hidden = hidden + self.connector(self.neighbour_attn(self.neighbour_norm(hidden), context))
-        return hidden + self.ff(self.norm3(hidden))
+        hidden = hidden + self.ff(self.norm3(hidden))
+        return hidden if self.temporal is None else hidden + self.temporal(hidden, context)

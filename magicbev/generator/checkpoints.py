@@ -42,9 +42,9 @@ def read_info(folder: Path) -> dict[str, Any]:
     return index["info"]
 
 
-def load_component(folder: Path, name: str, **options: Any) -> Any:
+def load_component(folder: Path, name: str, subfolder: str | None = None, **options: Any) -> Any:
     """One of `COMPONENTS` from its subfolder. `options` are for the models."""
-    path = folder / name
+    path = folder / (subfolder or name)
     if not path.is_dir():
         raise InputError(f"{folder} has no {name}/ folder. Download or copy the checkpoint again.")
     try:
@@ -61,8 +61,9 @@ def load_component(folder: Path, name: str, **options: Any) -> Any:
 
 
 def load_autoencoder(name: str) -> AutoencoderKL:
-    """The autoencoder of `builtin`, a folder or a hub id, in float32."""
-    return load_component(locate(name, ["vae/*.json", "vae/*.safetensors"]), "vae").float()
+    """The autoencoder that `builtin`, a folder or a hub id holds or is, in float32."""
+    folder = locate(name, ["vae/*.json", "vae/*.safetensors", "config.json", "diffusion_pytorch_model.safetensors"])
+    return load_component(folder, "vae", "." if (folder / "config.json").exists() else None).float()
 
 
 def build(kind: Callable[..., Any], arguments: dict[str, Any], section: str) -> Any:
@@ -71,6 +72,19 @@ def build(kind: Callable[..., Any], arguments: dict[str, Any], section: str) -> 
     for key in arguments.keys() - known:
         raise unknown(f"key of {section}", key, known)
     return kind(**arguments)
+
+
+def extended(model: Any, changes: dict[str, Any], section: str) -> Any:
+    """A model with `changes` to its configuration, which may add layers to it but not alter those it has."""
+    config = {key: value for key, value in model.config.items() if not key.startswith("_")}
+    if config | changes == config:
+        return model
+    larger = build(type(model), config | changes, section).to(model.device).type(model.dtype)
+    shapes = {key: tensor.shape for key, tensor in larger.state_dict().items()}
+    for key in (key for key, tensor in model.state_dict().items() if shapes.get(key) != tensor.shape):
+        raise InputError(f"The {section} section may add layers to the starting weights, but it changes their {key}.")
+    larger.load_state_dict(model.state_dict(), strict=False)
+    return larger.eval()
 
 
 @contextmanager

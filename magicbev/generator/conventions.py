@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from magicbev.generator import links
 from magicbev.generator.layout import Layout, Slot
 from magicbev.scene import Boxes, Rig, Scene, frames, projection
+from magicbev.scene.correspondence import Sight
 from magicbev.scene.raycast import Rays
 
 MAP_REACH = 50.0
@@ -25,24 +27,36 @@ class LayoutFormat:
     map_cells: int
     image_size: tuple[int, int]
     keep_width: float
-    geometry_size: tuple[int, int] | None
-    """The latent's size, for a model with the geometry input."""
+    latent_size: tuple[int, int]
+    inputs: tuple[str, ...] = ()
+    """Which it takes of `geometry`, `overlap` and `motion`."""
 
-    def layout(self, scene: Scene, device: torch.device | str = "cpu") -> Layout:
-        """One scene's layout. Its geometry input is cast on `device`, and stays there."""
+    def layout(self, scene: Scene, device: torch.device | str = "cpu", before: Scene | None = None) -> Layout:
+        """The layout of a scene that may follow another. What is cast on `device` stays there."""
         cameras = scene.cameras.cropped(self.image_size, self.keep_width)
         cell = 2 * MAP_REACH / self.map_cells
         if self.convention == "magicdrive":
             layout = _magicdrive_layout(scene, cell)
         else:
             layout = _ego_layout(scene, cameras, cell)
-        if self.geometry_size is None:
+        if not self.inputs:
             return layout
-        height, width = self.geometry_size
-        fine = Rays.from_rig(cameras, (PROJECTION_DETAIL * height, PROJECTION_DETAIL * width), device)
-        pictures = [projection.project_boxes(scene.boxes, fine), projection.project_map(scene.bev_map, fine)]
-        rays = projection.describe_rays(Rays.from_rig(cameras, self.geometry_size, device))
-        return replace(layout, projections=torch.cat(pictures, dim=1)[None], rays=rays[None])
+        sight = self.sight(scene, device)
+        if "geometry" in self.inputs:
+            height, width = (PROJECTION_DETAIL * side for side in self.latent_size)
+            fine = Rays.from_rig(cameras, (height, width), device)
+            pictures = [projection.project_boxes(scene.boxes, fine), projection.project_map(scene.bev_map, fine)]
+            rays = projection.describe_rays(sight.rays)
+            layout = replace(layout, projections=torch.cat(pictures, dim=1)[None], rays=rays[None])
+        if "overlap" in self.inputs:
+            layout = replace(layout, overlaps=links.overlap_links(sight)[None])
+        if "motion" in self.inputs:
+            layout = replace(layout, motion=links.motion_links(sight, before and self.sight(before, device))[None])
+        return layout
+
+    def sight(self, scene: Scene, device: torch.device | str = "cpu") -> Sight:
+        """What each latent cell's ray meets."""
+        return Sight(scene, scene.cameras.cropped(self.image_size, self.keep_width), self.latent_size, device)
 
 
 def _ego_layout(scene: Scene, cameras: Rig, cell: float) -> Layout:

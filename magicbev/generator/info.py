@@ -1,13 +1,32 @@
 """What a checkpoint records about itself, beside its weights."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from magicbev.cards import Provenance, model_card
+from magicbev.generator.keyframes import keyframe_table
 from magicbev.storage import Spec
 
 FORMAT_VERSION = 1
 _DEFAULT_LOCATION = "boston-seaport"
+
+
+class VideoInfo(Spec):
+    """How a clip is drawn: in windows, each of which starts with the last frames of the one before."""
+
+    window: Annotated[int, Field(ge=2, le=256)] = 7
+    overlap: PositiveInt = 1
+    keyframes: str | list[list[int]] = "first_and_previous"
+    frame_rate: PositiveFloat | None = None
+    """Frames a second, for weights that know only one rate."""
+
+    @model_validator(mode="after")
+    def _advances(self) -> Self:
+        if self.overlap >= self.window:
+            raise ValueError(f"overlap must be less than the window of {self.window} frames")
+        keyframe_table(self.keyframes, self.window, self.window)
+        return self
 
 
 class ModelInfo(Spec):
@@ -27,6 +46,11 @@ class ModelInfo(Spec):
     """Whether all views of a scene start from the same noise."""
     num_inference_steps: PositiveInt = 20
     guidance_scale: NonNegativeFloat = 2.0
+    given_timestep: NonNegativeInt | None = None
+    """For weights trained with a timestep for each view: the one at which given views and frames are held."""
+    video: VideoInfo | None = None
+    """Of weights that were trained on clips."""
+    provenance: Provenance | None = None
 
     def final_prompt(self, prompt: str, location: str = "") -> str:
         """The prompt in the template that the weights were trained on, unless it already is."""
@@ -41,9 +65,9 @@ class ModelInfo(Spec):
         """A README for the hub."""
         height, width = self.image_size
         rigs = "any rig" if self.rigs == "any" else "nuScenes' six cameras"
-        return (
-            "---\nlibrary_name: diffusers\ntags: [magicbev, autonomous-driving]\n---\n\n"
-            f"A magicbev generator. It draws {self.imagery} imagery at {height}x{width} for {rigs}, from a prompt, "
-            f"a BEV map and 3D boxes.\n\nTrained on: {self.trained_on or 'not recorded'}.\n\n"
-            "Load it with `magicbev.MagicBEVPipeline.from_pretrained`.\n"
+        summary = (
+            f"A magicbev generator. It draws {self.imagery} {'video' if self.video else 'images'} at {height}x{width} "
+            f"for {rigs}, from a prompt, a BEV map and 3D boxes. "
+            f"Load it with `magicbev.MagicBEV{'Video' * bool(self.video)}Pipeline.from_pretrained`."
         )
+        return model_card(summary, self.trained_on, self.provenance, "diffusers")

@@ -26,6 +26,11 @@ def encode(vae: AutoencoderKL, images: Tensor) -> Tensor:
     return vae.encode(functional.pixel_unshuffle(images, patch_size(vae))).latent_dist.mean * vae.config.scaling_factor
 
 
+def encode_pixels(vae: AutoencoderKL, pixels: Tensor) -> Tensor:
+    """As `encode`, from bytes (N, H, W, 3)."""
+    return encode(vae, (pixels.permute(0, 3, 1, 2) / 127.5 - 1).to(vae.dtype))
+
+
 def decode(vae: AutoencoderKL, latents: Tensor) -> Tensor:
     """The inverse of `encode`."""
     return functional.pixel_shuffle(vae.decode(latents / vae.config.scaling_factor).sample, patch_size(vae))

@@ -7,6 +7,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from magicbev.errors import InputError
 from magicbev.scene.projection import BOX_CHANNELS
 from magicbev.scene.rig import NO_NEIGHBOUR
 
@@ -41,6 +42,10 @@ class Layout:
     """(B, V, 24, 4h, 4w) projected cuboids, then map layers, for a model with the geometry input."""
     rays: Tensor | None = None
     """(B, V, 5, h, w), likewise."""
+    overlaps: Tensor | None = None
+    """(B, V, 1, h, w, 3) links to the other views, for a model that takes them."""
+    motion: Tensor | None = None
+    """(B, V, 5, h, w, 3) links to the scene before, likewise."""
 
     def __len__(self) -> int:
         return len(self.maps)
@@ -49,6 +54,12 @@ class Layout:
     def tensors(self) -> dict[str, Tensor]:
         """The fields that are set."""
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
+
+    def required(self, name: str) -> Tensor:
+        """An optional field that the model cannot do without."""
+        if name not in self.tensors:
+            raise InputError(f"This model's layouts need {name}. Make them with pipe.layout_format.layout(scene).")
+        return self.tensors[name]
 
     @staticmethod
     def join(layouts: Sequence["Layout"]) -> "Layout":
@@ -75,6 +86,8 @@ class Layout:
         per_view = {name: t[:, views] for name, t in self.tensors.items() if name not in ("maps", "null_cameras")}
         new_index = views.new_full((self.cameras.shape[1] + 1,), NO_NEIGHBOUR)
         new_index[views] = torch.arange(len(views))
+        for links in (per_view[name] for name in ("overlaps", "motion") if name in per_view):
+            links[..., 2] = new_index[links[..., 2].long()]
         return replace(self, **per_view | {"neighbours": new_index[per_view["neighbours"]]})
 
     def without_cameras(self) -> "Layout":

@@ -24,6 +24,7 @@ BASE_FILES = (
     "vae/config.json",
     "vae/diffusion_pytorch_model.safetensors",
 )
+BASE_UNET_FILES = ("unet/config.json", "unet/diffusion_pytorch_model.safetensors")
 _CLASSES = {"unet": "UNet2DConditionModelMultiview", "controlnet": "BEVControlNetModel"}
 _KEEP_WIDTH = {(272, 736): 736 / 800}  # that model's images are cut from ones of half size
 
@@ -95,6 +96,16 @@ def load_unet(folder: Path, dtype: torch.dtype = torch.float32) -> MultiViewUNet
     with init_empty_weights():
         model = MultiViewUNet(**_trunk_settings(config), **settings)
     return _fill(model, folder, _RENAMES, dtype)
+
+
+def load_base_unet(folder: Path) -> MultiViewUNet:
+    """Stable Diffusion's own `unet/` folder, whose views do not see each other yet."""
+    config = read_json(folder / "config.json")
+    if config.get("_class_name") != "UNet2DConditionModel" or config.get("use_linear_projection"):
+        raise InputError(f"{folder} is not a UNet of Stable Diffusion 1.5's kind.")
+    with init_empty_weights():
+        model = MultiViewUNet(**_trunk_settings(config), neighbour_attention=None)
+    return _fill(model, folder, {}, torch.float32)
 
 
 def load_controlnet(folder: Path, dtype: torch.dtype = torch.float32) -> BevControlNet:

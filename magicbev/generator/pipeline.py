@@ -16,17 +16,20 @@ from PIL import Image
 from torch import Tensor
 from transformers import CLIPTextModel, PreTrainedTokenizerBase
 
+from magicbev import hub
+from magicbev.cards import Provenance
 from magicbev.errors import InputError, require_extra, unknown
 from magicbev.generator import checkpoints, loading
 from magicbev.generator import latents as codec
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.conventions import LayoutFormat
+from magicbev.generator.given import Given
 from magicbev.generator.info import ModelInfo
 from magicbev.generator.inputs import batch_size, gather_scenes
 from magicbev.generator.layout import Layout
-from magicbev.generator.sampling import GivenViews, Stepper
+from magicbev.generator.sampling import Stepper
 from magicbev.generator.unet import MultiViewUNet
-from magicbev.scene import Scene
+from magicbev.scene import Crop, Scene
 from magicbev.storage import validate
 
 logger = logging.getLogger(__name__)
@@ -102,8 +105,10 @@ class MagicBEVPipeline(DiffusionPipeline):
     def layout_format(self) -> LayoutFormat:
         """How scenes become this model's layouts."""
         config, info = self.controlnet.config, self.info
-        geometry_size = self.latent_size if config.geometry_channels else None
-        return LayoutFormat(config.convention, config.map_cells, info.image_size, info.keep_width, geometry_size)
+        inputs = tuple(name for name in ("geometry", "overlap", "motion") if config[f"{name}_channels"])
+        return LayoutFormat(
+            config.convention, config.map_cells, info.image_size, info.keep_width, self.latent_size, inputs
+        )
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, **options: Any) -> Self:
@@ -132,9 +137,19 @@ class MagicBEVPipeline(DiffusionPipeline):
         card = Path(save_directory) / "README.md"
         card.parent.mkdir(parents=True, exist_ok=True)
         if not card.exists():
-            card.write_text(self.info.model_card())
+            card.write_text(self.info.model_card(), encoding="utf-8")
         with checkpoints.without_progress_bars():
             super().save_pretrained(str(save_directory), **options)
+
+    def push_to_hub(
+        self, repo_id: str, private: bool | None = None, token: str | None = None, score: str | Path | None = None
+    ) -> None:
+        """Upload what `save_pretrained` writes. The figures of a `score` folder go into the model card."""
+        if score is not None:
+            self.info = self.info.model_copy(
+                update={"provenance": (self.info.provenance or Provenance()).scored(score)}
+            )
+        hub.upload(self.save_pretrained, repo_id, private, token)
 
     def set_attention_backend(self, backend: str) -> None:
         """Use one of diffusers' attention kernels, such as `xformers`, in both networks."""
@@ -167,6 +182,13 @@ class MagicBEVPipeline(DiffusionPipeline):
             raise InputError(f"latents must have shape {(scenes, views, *shape)}, got {tuple(latents.shape)}.")
         return latents.to(device, dtype).reshape(scenes, -1, *shape).expand(-1, views, -1, -1, -1)
 
+    @torch.no_grad()
+    def encode(self, images: Sequence[Image.Image]) -> Tensor:
+        """Latents (V, C, h, w) of one scene's images, which are first cut as the model's are."""
+        crops = (Crop((image.height, image.width), self.info.image_size, self.info.keep_width) for image in images)
+        pixels = np.stack([crop.apply(image.convert("RGB")) for crop, image in zip(crops, images, strict=True)])
+        return codec.encode_pixels(self.vae, torch.from_numpy(pixels).to(self._execution_device))
+
     def decode(self, latents: Tensor, output_type: str = "pil") -> Any:
         """Images of latents (B, V, C, h, w), a scene at a time so that memory does not grow with the batch."""
         if output_type == "latent":
@@ -198,8 +220,9 @@ class MagicBEVPipeline(DiffusionPipeline):
         null_camera: bool = False,
         zero_map_guidance: bool = False,
         given_latents: Tensor | None = None,
-        given_views: Sequence[Sequence[int]] = (),
+        given_views: Sequence[Sequence[int]] | Tensor = (),
         renoise_given: bool = True,
+        keyframes: Tensor | None = None,
         eta: float = 0.0,
         output_type: str = "pil",
         return_dict: bool = True,
@@ -219,8 +242,10 @@ class MagicBEVPipeline(DiffusionPipeline):
             guess_mode: weight the ControlNet's residuals from 0.1 (finest) to 1, on the conditional half alone.
             null_camera: use the learned null camera. This turns guidance off.
             zero_map_guidance: give the unconditional half an empty map, so that guidance strengthens the map too.
-            given_latents, given_views: scaled latents (B, V, C, h, w), and which views of each result they fix.
+            given_latents, given_views: scaled latents (B, V, C, h, w), and which views of each result they fix,
+                or a mask (B, V, h, w) of the cells. `encode` makes such latents of images.
             renoise_given: noise those views afresh before each step, or else only steer them by the first noise.
+            keyframes: a table (F, K) that makes each F scenes one clip. `MagicBEVVideoPipeline` passes it.
             output_type: `pil`, `np` (B, V, H, W, 3) or `pt` (B, V, 3, H, W) in 0..1, or `latent`.
             callback_on_step_end: called as `(pipe, index, timestep, tensors)`; may return new `latents`.
         """
@@ -251,29 +276,30 @@ class MagicBEVPipeline(DiffusionPipeline):
         count *= num_images_per_prompt
         layout = (layout.without_cameras() if null_camera else layout).repeated(count // len(layout))
         halves = Layout.join([layout.unconditional(zero_map_guidance), layout]) if guided else layout
-        conditioning = self.controlnet.encode(halves, self._join_texts(list(texts.values()), count))
+        text = self._join_texts(list(texts.values()), count)
+        conditioning = self.controlnet.encode(halves, text, 1 if keyframes is None else len(keyframes))
+        context = conditioning.context if keyframes is None else conditioning.context.in_clips(keyframes)
         scales = self._residual_scales(controlnet_conditioning_scale, guess_mode, guided, len(conditioning.hint))
 
         # 3. Prepare the schedule and the noise.
         stepper = Stepper(self.scheduler, steps, device, eta=eta, generator=generator)
         noise = self.prepare_latents(count, layout.cameras.shape[1], generator, latents)
         latents = noise * self.scheduler.init_noise_sigma
-        has_given = given_latents is not None or given_views
-        given = GivenViews(given_latents, given_views, noise, stepper.noise_levels()) if has_given else None
+        given = Given.of(given_latents, given_views, noise, stepper, info.given_timestep, renoise_given)
 
         # 4. Denoise.
         self._interrupt = False
         for index, timestep in enumerate(self.progress_bar(stepper.timesteps)):
-            if given and (renoise_given or index == 0):
-                latents = given.in_sample(index, latents)
-            sample = self.scheduler.scale_model_input(latents, timestep).flatten(0, 1).repeat(1 + guided, 1, 1, 1)
-            residuals = self.controlnet(sample, timestep, conditioning)
+            latents = given.before_step(index, latents)
+            sample, times = given.in_input(self.scheduler.scale_model_input(latents, timestep), timestep)
+            sample, times = sample.flatten(0, 1).repeat(1 + guided, 1, 1, 1), times.flatten()
+            times = times.repeat(1 + guided) if len(times) > 1 else times
+            residuals = self.controlnet(sample, times, conditioning)
             if scales is not None:
                 residuals = [residual * scale for residual, scale in zip(residuals, scales, strict=True)]
-            predictions = self.unet(sample, timestep, conditioning.context, residuals).view(-1, *latents.shape)
+            predictions = self.unet(sample, times, context, residuals).view(-1, *latents.shape)
             noise_pred = predictions[0].lerp(predictions[1], guidance) if guided else predictions[0]
-            if given and not renoise_given:
-                noise_pred = given.in_prediction(index, noise_pred, self.scheduler.config.prediction_type)
+            noise_pred = given.in_prediction(index, noise_pred)
             latents = stepper.step(index, noise_pred, latents)
             if callback_on_step_end is not None:
                 tensors = {"latents": latents, "noise_pred": noise_pred}
@@ -283,7 +309,7 @@ class MagicBEVPipeline(DiffusionPipeline):
                 break
 
         # 5. Decode.
-        images = self.decode(latents, output_type)
+        images = self.decode(given.in_result(latents), output_type)
         self.maybe_free_model_hooks()
         final = [text for text in prompts for _ in range(count // len(prompts))] if prompt_embeds is None else None
         return MagicBEVOutput(images, final) if return_dict else (images, final)

@@ -1,14 +1,11 @@
 """The denoising loop's bookkeeping, worked out beforehand so that the loop never makes the host wait for the GPU."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from diffusers import SchedulerMixin, UniPCMultistepScheduler
 from torch import Tensor
-
-from magicbev.errors import InputError
 
 
 class Stepper:
@@ -19,7 +16,7 @@ class Stepper:
     """
 
     def __init__(self, scheduler: SchedulerMixin, steps: int, device: torch.device, **options: Any) -> None:
-        self._scheduler, self._history = scheduler, torch.empty(0)
+        self.scheduler, self._history = scheduler, torch.empty(0)
         self._options = {k: v for k, v in options.items() if k in inspect.signature(scheduler.step).parameters}
         is_linear = type(scheduler) is UniPCMultistepScheduler and not scheduler.config.thresholding
         self._mix = _mixing_weights(scheduler, steps).to(device) if is_linear else None
@@ -29,12 +26,12 @@ class Stepper:
     def noise_levels(self) -> Tensor:
         """(steps, 2) the weights of the clean latent and of the noise in each step's sample."""
         clean, noise = torch.eye(2, device=self.timesteps.device)[:, None].expand(-1, len(self.timesteps), -1)
-        return self._scheduler.add_noise(clean, noise, self.timesteps)
+        return self.scheduler.add_noise(clean, noise, self.timesteps)
 
     def step(self, index: int, prediction: Tensor, sample: Tensor) -> Tensor:
         """The sample after step `index`."""
         if self._mix is None:
-            return self._scheduler.step(prediction, self.timesteps[index], sample, **self._options)[0]
+            return self.scheduler.step(prediction, self.timesteps[index], sample, **self._options)[0]
         if index == 0:
             self._history = self._mix.new_empty(self._mix.shape[1], sample.numel())
         known = 2 * index + 2
@@ -49,27 +46,3 @@ def _mixing_weights(scheduler: UniPCMultistepScheduler, steps: int) -> Tensor:
     inputs = torch.eye(2 * len(scheduler.timesteps)).view(len(scheduler.timesteps), 2, 1, -1)
     pairs = zip(scheduler.timesteps, inputs, strict=True)
     return torch.cat([scheduler.step(prediction, timestep, sample)[0] for timestep, (sample, prediction) in pairs])
-
-
-class GivenViews:
-    """Views whose latents are known, and which steer the others."""
-
-    def __init__(self, latents: Tensor | None, views: Sequence[Sequence[int]], noise: Tensor, levels: Tensor) -> None:
-        scenes, cameras = noise.shape[:2]
-        in_range = all(0 <= view < cameras for own in views for view in own)
-        if latents is None or latents.shape != noise.shape or len(views) != scenes or not in_range:
-            raise InputError(f"Give given_latents of shape {tuple(noise.shape)}, and a list of given_views a scene.")
-        mask = torch.tensor([[view in own for view in range(cameras)] for own in views], device=noise.device)
-        self._mask, self._latents, self._noise = mask[..., None, None, None], latents.to(noise), noise
-        self._levels = levels.to(noise)
-
-    def in_sample(self, index: int, sample: Tensor) -> Tensor:
-        """The sample of step `index`, with these views noised to its level."""
-        signal, noise = self._levels[index]
-        return torch.where(self._mask, signal * self._latents + noise * self._noise, sample)
-
-    def in_prediction(self, index: int, prediction: Tensor, kind: str) -> Tensor:
-        """The prediction of step `index`, with what a perfect model would say of these views."""
-        signal, noise = self._levels[index] / self._levels[index].norm()
-        exact = {"epsilon": self._noise, "v_prediction": signal * self._noise - noise * self._latents}
-        return torch.where(self._mask, exact.get(kind, self._latents), prediction)

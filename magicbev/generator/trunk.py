@@ -69,12 +69,12 @@ class Trunk(ModelMixin, AttentionMixin, ConfigMixin, PeftAdapterMixin):
             "cross_attention_dim": self.config.cross_attention_dim,
         }
 
-    def use_view_blocks(self, neighbours: str | None = None, connector: str = "none") -> None:
-        """Put our transformer block in place of each of diffusers'."""
+    def use_view_blocks(self, *settings: Any) -> None:
+        """Put our transformer block, with these further arguments, in place of each of diffusers'."""
         heads, context_width = self.config.num_attention_heads, self.config.cross_attention_dim
         for module in list(self.modules()):
             if hasattr(module, "transformer_blocks"):
-                module.transformer_blocks[0] = ViewBlock(module.inner_dim, heads, context_width, neighbours, connector)
+                module.transformer_blocks[0] = ViewBlock(module.inner_dim, heads, context_width, *settings)
 
     def descend(self, hidden: Tensor, timestep: Tensor, context: Context) -> tuple[list[Tensor], Tensor]:
         """From `conv_in`'s output to every skip connection and the mid block's output, and the time embedding."""

@@ -20,6 +20,8 @@ class MultiViewUNet(Trunk):
             embedding of this width. A small model learns light and weather far sooner so than by attention alone.
         neighbour_attention: `add`, `concat`, `self`, or None for views that do not see each other.
         connector: how that attention joins the residual stream: `zero_linear`, `gated` or `none`.
+        temporal_frames: the longest window of a video model, whose blocks also attend across frames.
+        causal: whether that attention looks only back.
     """
 
     @register_to_config
@@ -35,6 +37,8 @@ class MultiViewUNet(Trunk):
         modulation_dim: int | None = None,
         neighbour_attention: str | None = "add",
         connector: str = "zero_linear",
+        temporal_frames: int | None = None,
+        causal: bool = False,
     ) -> None:
         super().__init__()
         self.build_trunk()
@@ -54,7 +58,7 @@ class MultiViewUNet(Trunk):
         )
         self.conv_norm_out = nn.GroupNorm(norm_num_groups, widths[0])
         self.conv_out = nn.Conv2d(widths[0], latent_channels, 3, padding=1)
-        self.use_view_blocks(neighbour_attention, connector)
+        self.use_view_blocks(neighbour_attention, connector, temporal_frames, causal)
 
     def forward(self, sample: Tensor, timestep: Tensor, context: Context, residuals: Sequence[Tensor] = ()) -> Tensor:
         """The prediction for latents (R, C, h, w), at one timestep or one a row, given the ControlNet's residuals."""

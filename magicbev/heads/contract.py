@@ -1,13 +1,11 @@
 """The contract that our heads and users' own models meet."""
 
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import huggingface_hub
 import numpy as np
 import torch
 from pydantic import PositiveFloat
@@ -16,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from magicbev import hub
+from magicbev.cards import Provenance, model_card
 from magicbev.errors import InputError
 from magicbev.scene import Observation, Prediction, Scene
 from magicbev.storage import Spec, atomic, validate, write_json
@@ -33,6 +32,7 @@ class HeadInfo(Spec):
     fields_of_view: tuple[float, float] | None = None
     """The narrowest and widest camera, in degrees."""
     trained_on: str = ""
+    provenance: Provenance | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +70,12 @@ class Head(nn.Module, ABC):
         A state is what this method returned for the frame before, or None at the start of a clip.
         """
 
-    def loss(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        """Named scalar losses, whose sum is minimised."""
+    def collate(self, examples: Sequence[Example]) -> Any:
+        """What training hands to `loss`. This runs in the loader's workers, so it is the place to read images."""
+        return examples
+
+    def loss(self, examples: Any) -> dict[str, Tensor]:
+        """Named scalar losses, whose sum is minimised, of `Example`s or of what `collate` made of them."""
         raise InputError(f"{type(self).__name__} has no loss method, so it cannot be trained.")
 
     def describe_input(self) -> str:
@@ -83,21 +87,22 @@ class Head(nn.Module, ABC):
         """Where the weights are."""
         return next((weight.device for weight in self.parameters()), torch.device("cpu"))
 
+    @property
+    def saved_config(self) -> dict[str, Any]:
+        """The constructor's keyword arguments, as plain values."""
+        return self.config.model_dump(mode="json") if isinstance(self.config, Spec) else self.config
+
     def save_pretrained(self, folder: str | Path, half: bool = False) -> None:
         """Write `config.json`, safetensors and, unless there is one, a model card."""
         folder, name = Path(folder), type(self).__name__
-        config = self.config.model_dump(mode="json") if isinstance(self.config, Spec) else self.config
         header = {"format_version": FORMAT_VERSION, "head": name, "info": self.info.model_dump(mode="json")}
         weights = {k: t.half() if half and t.is_floating_point() else t for k, t in self.state_dict().items()}
         with atomic(folder / _WEIGHTS) as aside:
             save_file({key: tensor.contiguous() for key, tensor in weights.items()}, aside)
-        write_json(folder / "config.json", header | {"config": config}, indent=2)
+        write_json(folder / "config.json", header | {"config": self.saved_config}, indent=2)
         if not (card := folder / "README.md").exists():
-            card.write_text(
-                f"---\ntags: [magicbev, autonomous-driving]\n---\n\nA {name} head for magicbev, which judges "
-                f"{self.info.imagery or 'unrecorded'} imagery.\n\n"
-                f"Trained on: {self.info.trained_on or 'not recorded'}.\n"
-            )
+            summary = f"A {name} head for magicbev, which judges {self.info.imagery or 'unrecorded'} imagery."
+            card.write_text(model_card(summary, self.info.trained_on, self.info.provenance), encoding="utf-8")
 
     @classmethod
     def from_pretrained(cls, name: str | Path, **hub_options: Any) -> Self:
@@ -125,9 +130,12 @@ class Head(nn.Module, ABC):
         self.load_state_dict(weights)
         return self.eval()
 
-    def push_to_hub(self, repo_id: str, private: bool | None = None, token: str | None = None) -> None:
-        """Upload what `save_pretrained` writes."""
-        repo_id = huggingface_hub.create_repo(repo_id, private=private, token=token, exist_ok=True).repo_id
-        with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder)
-            huggingface_hub.upload_folder(repo_id=repo_id, folder_path=folder, token=token)
+    def push_to_hub(
+        self, repo_id: str, private: bool | None = None, token: str | None = None, score: str | Path | None = None
+    ) -> None:
+        """Upload what `save_pretrained` writes. The figures of a `score` folder go into the model card."""
+        if score is not None:
+            self.info = self.info.model_copy(
+                update={"provenance": (self.info.provenance or Provenance()).scored(score)}
+            )
+        hub.upload(self.save_pretrained, repo_id, private, token)

@@ -77,7 +77,7 @@ class Prediction:
 def true_segmentation(scene: Scene, reach: float = SEGMENT_REACH, cell: float = SEGMENT_CELL) -> dict[str, np.ndarray]:
     """The masks that a perfect model would predict. A cell is a vehicle's when the vehicle covers its point."""
     road = scene.bev_map.rasterize(reach, cell)[0]
-    fine, shown = 4, np.isin(scene.boxes.labels, _VEHICLES) & (scene.boxes.notes["lidar_points"] != 0)
+    fine, shown = 4, np.isin(scene.boxes.labels, _VEHICLES) & scene.boxes.has_points
     vehicle = np.zeros(np.multiply(road.shape, fine), np.uint8)
     for outline in scene.boxes.footprints[shown]:
         cv2.fillConvexPoly(vehicle, ((outline[:, ::-1] + reach) / cell * fine).round().astype(np.int32), 1)

@@ -32,6 +32,10 @@ class Recording(ABC):
     def images(self) -> list[Image.Image]:
         """One RGB image per camera, of the rig's sizes."""
 
+    def reduced_images(self, least: Sequence[tuple[int, int]]) -> list[Image.Image]:
+        """The images, perhaps scaled down to no less than these heights and widths, if that is quicker."""
+        return self.images()
+
     @abstractmethod
     def lidar(self) -> np.ndarray | None:
         """(N, 5) float32 x, y, z, intensity and ring in the LiDAR's frame, or None where there is no sweep."""
@@ -98,11 +102,11 @@ class Scene:
         """The rig with each camera where it was when it fired. Project with this one."""
         return self.rig.exposed(self.world_from_ego, self.world_from_exposures)
 
-    def images(self) -> list[Image.Image]:
-        """What each camera recorded, for a scene from a dataset or the simulator."""
+    def images(self, least: Sequence[tuple[int, int]] | None = None) -> list[Image.Image]:
+        """What each camera recorded, for a scene from a dataset or the simulator. See `Recording.reduced_images`."""
         if self.recording is None:
             raise InputError("This scene is only a layout, and has no images. Draw them with the pipeline.")
-        return self.recording.images()
+        return self.recording.images() if least is None else self.recording.reduced_images(least)
 
     @classmethod
     def from_file(cls, path: str | Path) -> "Scene":

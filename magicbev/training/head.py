@@ -1,61 +1,76 @@
 """Training any head on nuScenes-format datasets."""
 
+import copy
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch import Tensor
 
-from magicbev.data.sources import open_source
-from magicbev.errors import InputError
-from magicbev.heads import Example, HeadInfo, load_head
+from magicbev.cards import Provenance
+from magicbev.heads import Example, Head, HeadInfo, load_head
 from magicbev.heads.registry import head_class
+from magicbev.scene import Observation
+from magicbev.training.frames import DatasetFrames
 from magicbev.training.recipe import HeadRecipe
-from magicbev.training.task import Task
+from magicbev.training.task import Samples, Task
+from magicbev.viz import overview
+
+_SHOWN_SCORE = 0.25
+
+
+class HeadSamples(Samples):
+    """Examples, collated by a copy of the head that stays on the CPU."""
+
+    def __init__(self, frames: DatasetFrames, head: Head) -> None:
+        self.frames, self.licence, self._head = frames, frames.licence, copy.deepcopy(head)
+
+    def batch(self, step: int, rngs: list[np.random.Generator]) -> Any:
+        examples = []
+        for rng in rngs:
+            number, frame = self.frames.draw(rng, step)
+            clip = self.frames.clips[number]
+            history = [clip[frame - back] for back in range(1, min(frame, self._head.history) + 1)]
+            examples.append(Example(clip[frame], history, rng))
+        return self._head.collate(examples)
 
 
 class HeadTask(Task):
     """The head's own losses, summed."""
 
+    samples: HeadSamples
+
     def __init__(self, recipe: HeadRecipe) -> None:
         super().__init__()
-        if any(name.startswith("sim:") for name in recipe.data):
-            raise InputError("sim:N is the held-out set. Train on the output of `magicbev simulate`.")
-        sources = [open_source(name, recipe.split) for name in recipe.data]
-        if len(kinds := {source.imagery for source in sources}) > 1 or None in kinds:
-            raise InputError("A head trains on datasets of one kind of imagery, either simulator or real.")
-        self._clips = [clip for source in sources for clip in source.clips]
-        self._starts = np.cumsum([0, *map(len, self._clips)])
-
+        frames, kind = DatasetFrames(recipe), head_class(recipe.head)
         if recipe.start_from is None:
-            self.head = head_class(recipe.head)(**recipe.config)
+            self.head = kind(**recipe.config)
             if recipe.imagenet:
                 self.head.load_imagenet()
         else:
-            self.head = load_head(recipe.head, recipe.start_from)
-        self.head.train()
-        firsts = [clip.frames[:2] for clip in self._clips[:: -(-len(self._clips) // 50)]]
-        gaps = [(pair[1].timestamp - pair[0].timestamp) / 1e6 for pair in firsts if len(pair) == 2]
-        views = np.degrees(np.concatenate([pair[0].rig.fields_of_view for pair in firsts])).round(1)
-        self.head.info = HeadInfo(
-            imagery=kinds.pop(),  # type: ignore[arg-type]
-            frame_interval=round(float(np.median(gaps)), 2) if self.head.history and gaps else None,
+            trained = load_head(recipe.head, recipe.start_from)
+            self.head = kind(**trained.saved_config | recipe.config).filled(trained.state_dict(), recipe.start_from)
+        rigs, interval = frames.survey()
+        views = np.degrees(np.concatenate([rig.fields_of_view for rig in rigs])).round(1)
+        self.head.train().info = HeadInfo(
+            imagery=frames.imagery,  # type: ignore[arg-type]
+            frame_interval=round(interval, 2) if self.head.history and interval else None,
             fields_of_view=(views.min(), views.max()),
-            trained_on=f"{self._starts[-1]} frames of {len(self._clips)} clips, split {sources[0].split or 'none'}",
+            trained_on=frames.description,
         )
+        self.samples = HeadSamples(frames, self.head)
 
-    def batch(self, rngs: list[np.random.Generator]) -> list[Example]:
-        examples = []
-        for rng in rngs:
-            number = rng.integers(self._starts[-1])
-            index = int(np.searchsorted(self._starts, number, side="right")) - 1
-            clip, frame = self._clips[index], int(number - self._starts[index])
-            history = [clip[frame - back] for back in range(1, min(frame, self.head.history) + 1)]
-            examples.append(Example(clip[frame], history, rng))
-        return examples
-
-    def forward(self, batch: list[Example]) -> dict[str, Tensor]:
+    def forward(self, batch: Any) -> dict[str, Tensor]:
         losses = self.head.loss(batch)
         return {"loss": sum(losses.values()), **losses}
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, provenance: Provenance) -> None:
+        self.head.info = self.head.info.model_copy(update={"provenance": provenance})
         self.head.save_pretrained(folder)
+
+    def picture(self) -> Image.Image:
+        scene = self.samples.frames.clips[0][0]
+        (prediction,), _ = self.head.predict([Observation.of(scene, self.head.needs_lidar)])
+        found = None if prediction.boxes is None else prediction.boxes[prediction.scores >= _SHOWN_SCORE]
+        return overview(scene, scene.images(), found=found)

@@ -1,9 +1,13 @@
-"""The training loop. A run's folder holds `log.jsonl`, `state.pt` to resume from, and the model as users load it."""
+"""The one training loop, for every model."""
 
-import json
+import copy
+import logging
+import signal
+import threading
 import time
-from collections import defaultdict
-from pathlib import Path
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,111 +15,126 @@ import torch
 from accelerate import Accelerator
 from tqdm import tqdm
 
+from magicbev.cards import Provenance
 from magicbev.errors import InputError
-from magicbev.storage import atomic, require_empty
-from magicbev.training.muon import Muon
+from magicbev.storage import atomic
+from magicbev.training.loader import batches
 from magicbev.training.recipe import Recipe
+from magicbev.training.run_folder import RunFolder
 from magicbev.training.task import Task
+from magicbev.training.trainer import Trainer, learning_rate
 
-STATE_VERSION = 1
-_MAY_CHANGE = {"steps", "decay_share", "save_every", "log_every"}
+logger = logging.getLogger(__name__)
+
 _MAX_SKIPS = 20  # in a row
+_RECENT = 100  # steps whose mean loss goes into the model card
 
 
-def fit(task: Task, recipe: Recipe, out: Path, accelerator: Accelerator) -> None:
-    """Train `task`, going on from the state in `out` if there is one."""
-    state = _saved_state(out, recipe)
-    optimizers = _optimizers(task.to(accelerator.device), recipe)
-    if state:
-        task.load_state_dict(state["task"])
-        for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
-    model, *optimizers = accelerator.prepare(task, *optimizers)
+def fit(task: Task, recipe: Recipe, run: RunFolder, accelerator: Accelerator) -> None:
+    """Train `task`, going on from the run's newest checkpoint if there is one. Every process calls this."""
+    state, is_main = run.latest_state(), accelerator.is_main_process
+    first, skips = (state["step"], state["skipped"]) if state else (0, 0)
+    batch = recipe.batch_size * recipe.accumulation * accelerator.num_processes
+    if first > recipe.steps:
+        raise InputError(f"{run.path} is already at step {first}, past steps={recipe.steps}.")
+    if state and is_main:
+        logger.info("Going on from step %d.", first)
+        if state["batch"] != batch:
+            logger.warning(
+                "A step had %d samples and now has %d. The learning rate is unchanged.", state["batch"], batch
+            )
 
-    def save(step: int) -> None:
-        if accelerator.is_main_process:
-            progress = {"version": STATE_VERSION, "step": step, "recipe": recipe.model_dump(mode="json")}
-            with atomic(out / "state.pt") as aside:
-                weights = {"task": task.state_dict(), "optimizers": [each.state_dict() for each in optimizers]}
-                torch.save(progress | weights, aside)
-            task.export(out)
+    accelerator.wait_for_everyone()  # so that all have read the folder before it changes
+    with closing(_Output(task, recipe, run, accelerator, first)) if is_main else nullcontext() as output:
+        task.set_up(accelerator)
+        trainer, in_a_row = Trainer(task, recipe, accelerator, state), 0
+        del state
+        bar = tqdm(range(first + 1, recipe.steps + 1), recipe.task, recipe.steps, initial=first, disable=not is_main)
+        with _catching_sigterm() as caught, closing(batches(task.samples, recipe, first, accelerator)) as data, bar:
+            for step in bar:
+                figures, skipped = trainer.step(step - 1, data)
+                skips, in_a_row = skips + skipped, in_a_row + 1 if skipped else 0
+                bar.set_postfix(loss=figures["loss"], refresh=False)
+                if output:
+                    output.log(step, figures | {"skipped": skips})
+                if in_a_row == _MAX_SKIPS:
+                    raise InputError(f"Nothing was finite for {in_a_row} steps up to step {step}. Lower learning_rate.")
 
-    first = state["step"] if state else 0
+                stop = bool(accelerator.reduce(torch.tensor(float(caught.is_set()), device=accelerator.device)))
+                saves = stop or step % recipe.save_every == 0 or step == recipe.steps
+                draws = recipe.picture_every is not None and step % recipe.picture_every == 0
+                if saves or draws:
+                    progress = {"step": step, "batch": batch, "skipped": skips}
+                    snapshot = trainer.state_dict() | progress
+                    if output:
+                        output.write(snapshot, saves, draws and not stop)
+                    accelerator.wait_for_everyone()
+                if stop:
+                    logger.warning("Stopped and saved at step %d. The same command goes on from there.", step)
+                    raise SystemExit(128 + signal.SIGTERM)
+        if output:
+            run.finish()
     accelerator.wait_for_everyone()
-    save(first)
-    log, skips = _Log(out / "log.jsonl", accelerator), 0
-    quiet = not accelerator.is_main_process
-    bar = tqdm(range(first, recipe.steps), recipe.task, recipe.steps, initial=first, disable=quiet)
-    for step in bar:
-        slots = range(
-            accelerator.process_index * recipe.batch_size, (accelerator.process_index + 1) * recipe.batch_size
-        )
-        figures = model(task.batch([np.random.default_rng([recipe.seed, step, slot]) for slot in slots]))
-        accelerator.backward(figures["loss"])
-        # Gradients are already averaged, so every process reaches the same verdict.
-        finite = accelerator.clip_grad_norm_(model.parameters(), recipe.max_gradient_norm).isfinite()
-        skips = 0 if finite else skips + 1
-        if skips >= _MAX_SKIPS:
-            raise InputError(f"Gradients were not finite for {skips} steps up to step {step}. Lower learning_rate.")
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = learning_rate(recipe, step)
-            if finite or accelerator.scaler:  # the float16 scaler skips by itself, and has to see the overflow
-                optimizer.step()
-            optimizer.zero_grad()
-        log.add(figures)
-        if (step + 1) % recipe.log_every == 0 or step + 1 == recipe.steps:
-            bar.set_postfix(log.write(step + 1))
-        if (step + 1) % recipe.save_every == 0 or step + 1 == recipe.steps:
-            save(step + 1)
-    accelerator.end_training()
 
 
-def learning_rate(recipe: Recipe, step: int) -> float:
-    """A linear warm-up, a plateau, and a linear fall to zero."""
-    decay = (recipe.steps - step) / max(recipe.steps * recipe.decay_share, 1)
-    return recipe.learning_rate * min(1, (step + 1) / (recipe.warmup_steps + 1), decay)
+class _Output:
+    """All that the main process writes. It exports from a plain copy of the task, whatever wraps or shards that."""
+
+    def __init__(self, task: Task, recipe: Recipe, run: RunFolder, accelerator: Accelerator, step: int) -> None:
+        self._copy = copy.deepcopy(task, {id(task.samples): task.samples}).eval()
+        self._recipe, self._run, self._accelerator = recipe, run, accelerator
+        self._losses: deque[float] = deque(maxlen=_RECENT)
+        run.begin(step)
+        accelerator.init_trackers("magicbev", {key: str(value) for key, value in recipe})
+        self._time = time.monotonic()
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        before, self._time = self._time, time.monotonic()
+        figures = figures | {"learning_rate": learning_rate(self._recipe, step - 1)}
+        figures["seconds"] = round(self._time - before, 4)
+        self._losses.append(figures["loss"])
+        self._run.log({"step": step, **figures})
+        self._accelerator.log(figures, step)
+
+    def write(self, state: dict[str, Any], checkpoint: bool, picture: bool) -> None:
+        step, recipe = state["step"], self._recipe
+        self._copy.load_state_dict(state["weights"] | state["averages"])
+        if checkpoint:
+            losses = np.array(self._losses)[np.isfinite(self._losses)]
+            provenance = Provenance(
+                recipe=recipe.model_dump(mode="json", exclude_defaults=True),
+                step=step,
+                base=recipe.start_from or getattr(recipe, "base", None),
+                data_licence=recipe.data_licence or self._copy.samples.licence,
+                base_licence=recipe.base_licence,  # type: ignore[arg-type]
+                figures={f"Training loss, over the last {len(losses)} steps": losses.mean()} if len(losses) else {},
+            )
+            self._run.save(state, lambda folder: self._copy.export(folder, provenance), recipe.keep)
+        if picture:
+            with torch.no_grad():
+                image = self._copy.to(self._accelerator.device).picture()
+            self._copy.cpu()
+            with atomic(self._run.path / "pictures" / f"{step:06}.jpg") as aside:
+                image.save(aside, quality=92)
+            for tracker in self._accelerator.trackers:
+                if hasattr(tracker, "log_images"):
+                    tracker.log_images({"picture": np.array(image)[None]}, step)
+
+    def close(self) -> None:
+        for tracker in self._accelerator.trackers:
+            tracker.finish()
+        self._run.end()
 
 
-def _optimizers(task: Task, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    trained = {name: weight for name, weight in task.named_parameters() if weight.requires_grad}
-    settings: dict[str, Any] = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
-    if recipe.optimizer == "adamw":
-        return [torch.optim.AdamW(trained.values(), fused=True, **settings)]
-    tables = ("token_embedding", "position_embedding", "class_tokens", "null_")
-    matrices = [name for name, weight in trained.items() if weight.ndim > 1 and not any(t in name for t in tables)]
-    muon = Muon([trained.pop(name) for name in matrices], **settings)
-    return [muon, torch.optim.AdamW(trained.values(), betas=(0.9, 0.99), fused=True, **settings)]
-
-
-def _saved_state(out: Path, recipe: Recipe) -> dict[str, Any] | None:
-    if not (out / "state.pt").exists():
-        require_empty(out)
-        return None
-    state = torch.load(out / "state.pt", map_location="cpu", weights_only=True)
-    if state["version"] > STATE_VERSION:
-        raise InputError(f"{out} was written by a newer magicbev. Upgrade to resume it.")
-    now = recipe.model_dump(mode="json", exclude=_MAY_CHANGE)
-    if changed := [key for key, value in now.items() if state["recipe"].get(key, value) != value]:
-        raise InputError(f"{out} holds a run with another {', '.join(changed)}. Choose another --out.")
-    return state
-
-
-class _Log:
-    """Means of the figures since the last line, over all processes."""
-
-    def __init__(self, path: Path, accelerator: Accelerator) -> None:
-        self._path, self._accelerator, self._start = path, accelerator, time.monotonic()
-        self._values: dict[str, list[torch.Tensor]] = defaultdict(list)
-
-    def add(self, figures: dict[str, torch.Tensor]) -> None:
-        for name, value in figures.items():
-            self._values[name].append(value.detach())
-
-    def write(self, step: int) -> dict[str, float]:
-        reduce = self._accelerator.reduce
-        means = {name: reduce(torch.stack(values).nanmean(), "mean").item() for name, values in self._values.items()}
-        self._values.clear()
-        if self._accelerator.is_main_process:
-            with self._path.open("a") as file:
-                print(json.dumps({"step": step, "seconds": round(time.monotonic() - self._start), **means}), file=file)
-        return means
+@contextmanager
+def _catching_sigterm() -> Iterator[threading.Event]:
+    """An event that SIGTERM sets, in place of ending the process. Only the main thread can catch signals."""
+    caught = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield caught
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: caught.set())
+    try:
+        yield caught
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -17,27 +17,32 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 class Muon(torch.optim.Optimizer):
     """Updates are scaled to the size of AdamW's, so that one learning rate serves both."""
 
-    def __init__(self, params: Iterable[Tensor], lr: float, weight_decay: float) -> None:
+    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         """Update every weight that has a gradient, those of one shape together."""
         for group in self.param_groups:
+            if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+                continue
             by_shape = defaultdict(list)
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    by_shape[weight.shape].append(weight)
-            for weights in by_shape.values():
-                updates = _orthogonal(torch.stack([self._look_ahead(weight).flatten(1) for weight in weights]))
+            for weight, direction in zip(weights, self._look_ahead(weights), strict=True):
+                by_shape[weight.shape].append((weight, direction))
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            for shape, pairs in by_shape.items():
+                alike, directions = zip(*pairs, strict=True)
+                updates = _orthogonal(torch.stack(directions).flatten(2))
                 rate = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
-                for weight, update in zip(weights, updates, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(weight.shape), alpha=rate)
+                torch._foreach_sub_(alike, updates.view(-1, *shape).unbind(), alpha=rate)
 
-    def _look_ahead(self, weight: Any) -> Tensor:
-        if not self.state[weight]:
-            self.state[weight]["momentum"] = torch.zeros_like(weight)
-        return weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+    def _look_ahead(self, weights: list[Any]) -> Any:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        gradients, momenta = [weight.grad for weight in weights], [self.state[each]["momentum"] for each in weights]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        return torch._foreach_lerp(gradients, momenta, _MOMENTUM)
 
 
 def _orthogonal(matrices: Tensor) -> Tensor:
@@ -45,7 +50,8 @@ def _orthogonal(matrices: Tensor) -> Tensor:
         return _orthogonal(matrices.mT).mT.contiguous()
     a, b, c = _NEWTON_SCHULZ
     matrices = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    matrices = matrices.bfloat16() if matrices.is_cuda else matrices
     for _ in range(5):
         gram = matrices @ matrices.mT
         matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a)
-    return matrices
+    return matrices.float()

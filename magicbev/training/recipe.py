@@ -2,15 +2,32 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from magicbev.errors import InputError, unknown
+from magicbev.generator.info import VideoInfo
 from magicbev.storage import Spec, read_typed, validate
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+Size = tuple[PositiveInt, PositiveInt]
+
+MAY_CHANGE = frozenset(
+    {"steps", "decay_share", "batch_size", "accumulation", "precision", "workers", "gradient_checkpointing"}
+    | {"save_every", "keep", "picture_every", "trackers", "data_licence", "base_licence"}
+)
+"""The keys that may differ when a run is resumed."""
 
 
 class Recipe(Spec):
@@ -18,10 +35,16 @@ class Recipe(Spec):
 
     task: str
     start_from: str | None = None
-    """Weights to go on from (`builtin`, a folder or a hub id), whose architecture replaces the recipe's."""
+    """Weights to go on from: `builtin`, a folder or a hub id."""
     steps: PositiveInt
     batch_size: PositiveInt = 1
-    """On each process."""
+    """On each process, in each pass."""
+    accumulation: PositiveInt = 1
+    """Passes whose gradients make one step."""
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """By default the launcher's."""
+    workers: NonNegativeInt | None = None
+    """Loader processes for each training process. By default 4 beside a GPU, and none on a CPU."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     learning_rate: PositiveFloat
     weight_decay: NonNegativeFloat = 0.01
@@ -29,79 +52,145 @@ class Recipe(Spec):
     decay_share: Share = 0.0
     """The rate falls to zero over this last share of the steps."""
     max_gradient_norm: PositiveFloat = 1.0
-    save_every: PositiveInt = 500
-    log_every: PositiveInt = 50
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, such as 0.999. The average is then what is exported."""
     seed: NonNegativeInt = 0
+
+    save_every: PositiveInt = 500
+    keep: PositiveInt = 2
+    """How many checkpoints."""
+    picture_every: PositiveInt | None = None
+    trackers: Names = Field(default_factory=list)
+    """accelerate's, such as `tensorboard` or `wandb`."""
+    data_licence: str | None = None
+    base_licence: str | None = None
+    """Both are for the model card."""
+
+
+class DataRecipe(Recipe):
+    """For tasks that train on datasets."""
+
+    data: Names = Field(default_factory=list)
+    """One dataroot, or several."""
+    split: str | None = None
+    class_balance: Share = 0.0
+    """The share of samples that are drawn by first picking a class, and then a frame that has it."""
 
 
 class SimulatorRecipe(Recipe):
-    """For tasks that train on simulator scenes with varied rigs."""
+    """For tasks that can make their own simulator scenes, with varied rigs."""
 
     scenes: PositiveInt = 1000
-    """How many simulator scenes to train on. Each is prepared once and kept in the user's cache folder."""
-    image_size: tuple[PositiveInt, PositiveInt] = (224, 400)
+    """How many. Each is prepared once and kept in the user's cache folder."""
 
 
 class AutoencoderRecipe(SimulatorRecipe):
     """Trains an `AutoencoderKL` on crops."""
 
     task: Literal["autoencoder"]
+    image_size: Size = (224, 400)
     vae: dict[str, Any] = Field(default_factory=dict)
     """Arguments of `AutoencoderKL`."""
-    crop_size: tuple[PositiveInt, PositiveInt] = (64, 64)
+    crop_size: Size = (64, 64)
     object_share: Share = 0.5
     """The share of crops that are placed over an object."""
     latent_noise: NonNegativeFloat = 0.1
     """Added to latents of unit variance, so that the decoder forgives the generator's small errors."""
 
 
-class GeneratorRecipe(SimulatorRecipe):
-    """Trains a text encoder, ControlNet and UNet together, over a frozen autoencoder."""
+class Lora(Spec):
+    """Low-rank adapters on the UNet, through peft."""
+
+    rank: PositiveInt = 16
+    targets: Names = Field(default_factory=lambda: ["to_q", "to_k", "to_v", "to_out.0"])
+
+
+class GeneratorRecipe(DataRecipe, SimulatorRecipe):
+    """Trains an image or video generator over a frozen autoencoder, on `data` or else on the simulator."""
 
     task: Literal["generator"]
+
+    # The model. Beside `start_from`, what is left out stays as it is there, and sections may add layers.
+    base: str | None = None
+    """Stable Diffusion 1.5's folder or hub id, whose UNet, autoencoder and text encoder a new model starts from."""
     vae: str | dict[str, Any] = "builtin"
-    """A folder or `builtin` that holds `vae/`, or arguments of an untrained `AutoencoderKL`."""
+    """For a model from scratch: `builtin`, a folder, a hub id, or arguments of an untrained `AutoencoderKL`."""
     text_encoder: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of `CLIPTextConfig`."""
+    """For a model from scratch: arguments of `CLIPTextConfig`."""
     unet: dict[str, Any] = Field(default_factory=dict)
     """Arguments of `MultiViewUNet`."""
     controlnet: dict[str, Any] = Field(default_factory=dict)
     """Arguments of `BevControlNet` beyond those it shares with the UNet."""
     scheduler: dict[str, Any] = Field(default_factory=dict)
     """Arguments of `UniPCMultistepScheduler`, which set the noise schedule and the target too."""
-    num_inference_steps: PositiveInt = 20
-    """The trained pipeline's default."""
-    guidance_scale: NonNegativeFloat = 2.0
-    """The trained pipeline's default."""
-    views: PositiveInt = 6
-    """How many neighbouring views of a scene make one sample."""
+    trained: Names = Field(default_factory=lambda: ["*"])
+    """Patterns of the weights to train, such as `controlnet.*` or `unet.*.neighbour_*`."""
+    frozen: Names = Field(default_factory=list)
+    """Patterns of exceptions to those."""
+    lora: Lora | None = None
+    gradient_checkpointing: bool = False
+
+    # What the checkpoint records. See `ModelInfo`.
+    image_size: Size | None = None
+    keep_width: float | None = None
+    prompt_template: str | None = None
+    shared_noise: bool | None = None
+    num_inference_steps: PositiveInt | None = None
+    guidance_scale: NonNegativeFloat | None = None
+    given_timestep: Annotated[int, Field(ge=1, le=300)] | None = None
+    video: VideoInfo | None = None
+    """Train on windows of consecutive frames."""
+
+    # Samples.
+    cache: bool = True
+    """Keep each frame's latents and layout, and a frozen text encoder's embeddings, in the user's cache folder."""
+    reduced_decoding: bool = False
+    """Decode JPEGs at a half, a quarter or an eighth of their size. It is faster, and not the published resizing."""
+    scenes_per_step: PositiveFloat | None = None
+    """Bring in simulator scenes at this rate, so that a GPU need not wait for the first of them to be made."""
+    views: PositiveInt | None = None
+    """How many cameras in a row make one sample. By default all."""
+    reword_captions: bool = False
+    """Vary the simulator's captions as people would."""
     condition_dropout: Share = 0.1
-    """The share of samples that lose their text, cameras and boxes, as guidance's unconditional half does."""
+    """The share of samples that lose their text and cameras, as guidance's unconditional half does."""
+    drop_boxes: bool = True
+    """Whether those lose their boxes too. MagicDrive's kept them."""
     layer_dropout: Share = 0.0
     """The chance that each map layer but the drivable area is blank, as in datasets with partial maps."""
+
+    # The loss.
     own_timestep_share: Share = 0.0
     """The share of samples whose views each get their own timestep, and so learn to copy from a cleaner neighbour."""
+    given_share: Share = 0.0
+    """The share of samples in which some views, or a window's first frames, are given near `given_timestep`."""
     noise_emphasis: PositiveFloat = 1.0
     """1 draws timesteps evenly. More favours the noisy ones, at which only the prompt and the layout can help."""
+    min_snr: PositiveFloat | None = None
+    """The cap of min-SNR weighting, such as 5."""
     foreground_weight: NonNegativeFloat = 0.0
     """Extra loss on latent cells that a box covers."""
 
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if not self.data and (self.class_balance or self.split):
+            raise ValueError("class_balance and split need data")
+        if self.given_share and self.given_timestep is None:
+            raise ValueError("given_share needs given_timestep")
+        return self
 
-class HeadRecipe(Recipe):
+
+class HeadRecipe(DataRecipe):
     """Trains a head on datasets."""
 
     task: Literal["head"]
+    data: Annotated[Names, Field(min_length=1)]
     head: str
     """A bundled head's name, or `module:Class`."""
     config: dict[str, Any] = Field(default_factory=dict)
-    """Arguments of its class."""
+    """Arguments of its class. Beside `start_from`, they replace those that the weights were saved with."""
     imagenet: bool = False
     """Start its backbone from ImageNet weights."""
-    data: Annotated[
-        list[str], BeforeValidator(lambda data: [data] if isinstance(data, str) else data), Field(min_length=1)
-    ]
-    """One dataroot, or several."""
-    split: str | None = None
 
 
 _RECIPES: dict[str, type[Recipe]] = {"autoencoder": AutoencoderRecipe, "generator": GeneratorRecipe, "head": HeadRecipe}
@@ -109,9 +198,7 @@ _RECIPES: dict[str, type[Recipe]] = {"autoencoder": AutoencoderRecipe, "generato
 
 def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     """Read a recipe, with overrides such as `steps=100` or `unet.layers_per_block=2`."""
-    content = read_typed(path)
-    if not isinstance(content, dict):
-        raise InputError(f"{path} is not a recipe. It should hold keys such as task and steps.")
+    content = _read(path)
     for override in overrides:
         name, equals, text = override.partition("=")
         *parents, key = name.split(".")
@@ -127,3 +214,16 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     if (task := str(content.get("task"))) not in _RECIPES:
         raise InputError(f"{path}: {unknown('task', task, _RECIPES)}")
     return validate(_RECIPES[task], content, path)
+
+
+def _read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A recipe's keys, over those of the file that its `extends` names."""
+    content = read_typed(path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a recipe. It should hold keys such as task and steps.")
+    if path.resolve() in heirs:
+        raise InputError(f"{path} extends itself.")
+    name = content.pop("extends", None)
+    parent = _read(path.parent / str(name), (*heirs, path.resolve())) if name else {}
+    sections = (key for key, own in content.items() if isinstance(own, dict) and isinstance(parent.get(key), dict))
+    return parent | content | {key: parent[key] | content[key] for key in sections}

@@ -1,48 +1,44 @@
-"""What the loop needs to know of a model."""
+"""What the loop needs to know of a model, and of its data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from safetensors.torch import load_file, save_file
+from accelerate import Accelerator
+from PIL import Image
 from torch import Tensor, nn
 
-from magicbev.storage import atomic, cache_folder, digest
+from magicbev.cards import Provenance
+
+
+class Samples(ABC):
+    """Makes batches on the CPU, perhaps in a loader's worker."""
+
+    licence = "Apache-2.0, as magicbev's simulator"
+
+    @abstractmethod
+    def batch(self, step: int, rngs: list[np.random.Generator]) -> Any:
+        """One sample for each generator. All chance comes from them, so a run can resume at any step."""
 
 
 class Task(nn.Module, ABC):
-    """The trained modules, with their data and their loss."""
+    """The trained modules and their loss."""
 
-    @abstractmethod
-    def batch(self, rngs: list[np.random.Generator]) -> Any:
-        """One sample for each generator. All chance comes from them, so a run can resume at any step."""
+    samples: Samples
+
+    def set_up(self, accelerator: Accelerator) -> None:
+        """Do what comes once before the first step. Every process calls this."""
+        self.to(accelerator.device)
 
     @abstractmethod
     def forward(self, batch: Any) -> dict[str, Tensor]:
-        """The scalar `loss`, and other figures to log."""
+        """The scalar `loss`, and other figures to log. The batch's tensors are on the device."""
 
     @abstractmethod
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, provenance: Provenance) -> None:
         """Save the model as users load it."""
 
-
-class Prepared:
-    """Tensors that are costly to make: made once for each index, and kept on disk under everything they depend on."""
-
-    def __init__(self, prepare: Callable[[int], dict[str, Tensor]], *depends_on: object) -> None:
-        self._prepare, self._folder = prepare, cache_folder() / "samples" / digest(*depends_on)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        path = self._folder / f"{index}.safetensors"
-        if not path.exists():
-            with torch.no_grad(), atomic(path) as aside:
-                save_file({name: tensor.contiguous() for name, tensor in self._prepare(index).items()}, aside)
-        return load_file(path)
-
-
-def normal(rng: np.random.Generator, shape: tuple[int, ...]) -> Tensor:
-    """Gaussian noise from a sample's own generator."""
-    return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
+    @abstractmethod
+    def picture(self) -> Image.Image:
+        """What the model makes of one fixed scene."""

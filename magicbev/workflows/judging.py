@@ -1,6 +1,5 @@
 """Running a head over clips, on the right imagery and at the right frame interval."""
 
-import hashlib
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -55,13 +54,6 @@ class Judge:
                 f"and these are {views.min():.0f} to {views.max():.0f}."
             )
         return doubts
-
-    def fingerprint(self) -> str:
-        """Of the weights themselves."""
-        hashed = hashlib.sha256()
-        for tensor in self.head.state_dict().values():
-            hashed.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().tobytes())
-        return hashed.hexdigest()[:16]
 
 
 class Follower:

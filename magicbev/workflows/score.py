@@ -15,6 +15,7 @@ from tqdm import tqdm
 from magicbev.data.sources import Source, open_source
 from magicbev.errors import InputError, require_extra
 from magicbev.heads import Head
+from magicbev.hub import weights_digest
 from magicbev.metrics import frechet
 from magicbev.metrics.consistency import consistency
 from magicbev.metrics.submission import Submission, write_submission
@@ -166,7 +167,7 @@ def _describe(judge: Judge, with_history: int, source: Source) -> dict[str, Any]
         frames = "single frames, here and on the reference, because these were generated independently"
     elif info.frame_interval:
         frames = f"{with_history} samples had a frame {info.frame_interval:g} s before them"
-    described = {"weights": judge.weights, "sha256": judge.fingerprint(), "imagery": info.imagery}
+    described = {"weights": judge.weights, "sha256": weights_digest(judge.head)[:16], "imagery": info.imagery}
     return described | {"trained_on": info.trained_on, "input": judge.head.describe_input(), "frames": frames}
 
 

@@ -44,5 +44,5 @@ class Cases:
         assert outputs
         for name, output in outputs.items():
             assert list(results[name].shape) == output["shape"], name
-            got = results[name].flatten()[:: output["stride"]]
+            got = results[name].cpu().flatten()[:: output["stride"]]
             torch.testing.assert_close(got, expected[f"{case}/{name}"].flatten(), atol=output["atol"], rtol=0)

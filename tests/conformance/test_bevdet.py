@@ -16,7 +16,7 @@ from magicbev.heads.bevdet.decoding import decode
 from magicbev.metrics.submission import submission_rows
 from magicbev.scene import Observation, Prediction, frames
 from tests.conformance.cases import state_dict, uniform
-from tests.conftest import shared
+from tests.conftest import DEVICE, shared
 
 HOME = shared("conformance/bevdet")
 CASE = json.loads((HOME / "case.json").read_text())
@@ -53,7 +53,7 @@ def published(request, tmp_path_factory):
     name, path = request.param, tmp_path_factory.mktemp("bevdet") / "published.pth"
     weights = state_dict(HOME / f"{name}.manifest.tsv.gz", CASE["weights_seed"], HOME / f"{name}.fixed.safetensors")
     torch.save({"state_dict": weights, "meta": {"epoch": 20, "best": np.float64(0.3)}}, path)
-    yield name, load_head("bevdet", path)
+    yield name, load_head("bevdet", path).to(DEVICE)
     path.unlink()
 
 
@@ -63,10 +63,10 @@ def traced(head, observations, states, monkeypatch):
 
     def note(**tensors):
         for name, tensor in tensors.items():
-            seen.setdefault(name, []).append(torch.as_tensor(tensor).clone())
+            seen.setdefault(name, []).append(torch.as_tensor(tensor).to("cpu", copy=True))
 
     def spy_pool(depth, context, where):
-        note(depth=depth, context=context, pooled=(pooled := pool(depth, context, where)))
+        note(depth=depth, context=context, pooled=(pooled := pool(depth, context, where))[0])
         return pooled
 
     def spy_indices(frustum, matrices, device):
@@ -129,7 +129,7 @@ def test_network(published, monkeypatch):
         for key in ("input", "image_features", "backbone_c4", "backbone_c5"):
             got[key] = torch.cat([got[key], earlier[key]])
         # The other modes start from the same image features.
-        monkeypatch.setattr(head.image_encoder, "forward", lambda images: got["image_features"][0])
+        monkeypatch.setattr(head.image_encoder, "forward", lambda images: got["image_features"][0].to(DEVICE))
         got |= {f"first.{key}": tensor for key, tensor in traced(head, [now], None, monkeypatch)[2].items()}
         monkeypatch.setattr(head, "config", head.config.model_copy(update={"alignment": "warp"}))
         got |= {f"warp.{key}": tensor for key, tensor in traced(head, [now], states, monkeypatch)[2].items()}
@@ -168,7 +168,7 @@ def head_maps():
 def targets():
     order = PARTS["targets.labels"].argsort(stable=True)
     boxes = Boxes.from_array(PARTS["targets.boxes"][order], PARTS["targets.labels"][order], convention="ego")
-    return losses.Targets.of(boxes, PUBLISHED)
+    return losses.Targets.of([boxes], PUBLISHED)
 
 
 def test_decoding():
@@ -181,18 +181,17 @@ def test_targets():
     ours = targets()
     np.testing.assert_array_equal(ours.cells, PARTS["targets.cell"])
     np.testing.assert_allclose(ours.codes, PARTS["targets.code"], atol=5e-4)
-    np.testing.assert_array_equal(np.flatnonzero(ours.heatmap), PARTS["targets.heatmap_index"])
-    np.testing.assert_allclose(ours.heatmap[ours.heatmap > 0], PARTS["targets.heatmap_value"], atol=1e-6)
+    np.testing.assert_array_equal(np.flatnonzero(ours.heatmaps), PARTS["targets.heatmap_index"])
+    np.testing.assert_allclose(ours.heatmaps[ours.heatmaps > 0], PARTS["targets.heatmap_value"], atol=1e-6)
 
 
 def test_losses(published):
     name, head = published
-    got = losses.detection_losses({key: each[None] for key, each in head_maps().items()}, [targets()], head.config)
+    got = losses.detection_losses({key: each[None] for key, each in head_maps().items()}, targets(), head.config)
     if head.config.depth_weight:
         depth = (2 * noise("depth_loss.logits", (6, 118, 16, 44))).softmax(dim=1)
         hits = noise("depth_loss.hit", (6, 256, 704)) > 0.99
-        got["depth"] = losses.depth_loss(
-            depth, (35 + 34.5 * noise("depth_loss.map", (6, 256, 704))) * hits, head.config
-        )
+        nearest = losses.patch_depths((35 + 34.5 * noise("depth_loss.map", (6, 256, 704))) * hits, head.config)
+        got["depth"] = losses.depth_loss(depth, nearest, head.config)
     expected = {LOSSES.get(key, key): value for key, value in CASE["losses"][name].items()}
     assert {key: loss.item() for key, loss in got.items()} == pytest.approx(expected, abs=5e-4)

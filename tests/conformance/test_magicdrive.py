@@ -20,7 +20,7 @@ from magicbev.generator.layout import Layout, Slot
 from magicbev.scene import Crop
 from tests import tiny
 from tests.conformance.cases import Cases, uniform
-from tests.conftest import shared
+from tests.conftest import DEVICE, shared
 
 HOME = shared("conformance/magicdrive")
 SUITES = {
@@ -109,7 +109,7 @@ def run_scheduler(run, inputs, num_inference_steps):
 
 
 def run_pipeline(run, inputs, bbox_max_length=0, **options):
-    pipe = MagicBEVPipeline.from_pretrained(run, base_model=run / "base", device_map="cpu")
+    pipe = MagicBEVPipeline.from_pretrained(run, base_model=run / "base", device_map=DEVICE, dtype=torch.float32)
     predictions = []
     pipe.unet.register_forward_hook(lambda module, arguments, output: predictions.append(output))
     ours = {
@@ -175,7 +175,7 @@ def scenes(tmp_path_factory):
 
 
 def published_layout(scene, cells=200):
-    return LayoutFormat("magicdrive", cells, (224, 400), 1.0, None).layout(scene)
+    return LayoutFormat("magicdrive", cells, (224, 400), 1.0, (28, 50)).layout(scene)
 
 
 def close(got, expected, atol):

@@ -20,4 +20,3 @@ optimizer: muon
 learning_rate: 2.0e-3
 warmup_steps: 50
 decay_share: 0.7
-log_every: 100

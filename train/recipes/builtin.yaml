@@ -3,8 +3,8 @@ task: generator
 vae: builtin
 text_encoder: {hidden_size: 48, intermediate_size: 96, num_hidden_layers: 1, num_attention_heads: 2}
 unet:
-  block_out_channels: [64, 96, 96]
-  attention_levels: [2]  # at 7x13 only, so that a CPU can train it
+  block_out_channels: [80, 96, 96]
+  attention_levels: [2]  # at 7x13 only, so that it is quick on a CPU
   layers_per_block: 1
   num_attention_heads: 4
   norm_num_groups: 8
@@ -13,7 +13,8 @@ controlnet:
   class_token_dim: 16
   box_channels: [48, 48, 48]
   map_channels: [8, 8, 16, 16]
-  geometry_channels: [96, 64]
+  geometry_channels: [96, 80]
+  overlap_channels: [48]
 scheduler:
   beta_schedule: scaled_linear
   beta_start: 0.00085
@@ -24,19 +25,23 @@ scheduler:
   rescale_betas_zero_snr: true
   timestep_spacing: trailing
 num_inference_steps: 10
-guidance_scale: 1.5  # more sharpens objects, but lights the night too brightly
-scenes: 1500
-views: 3
-batch_size: 2
-noise_emphasis: 2.2
+guidance_scale: 1.5
+given_timestep: 80
+scenes: 20000
+scenes_per_step: 1.5
+reword_captions: true
 condition_dropout: 0.06
 layer_dropout: 0.04
-own_timestep_share: 0.5
+own_timestep_share: 0.3
+given_share: 0.12
+noise_emphasis: 1.8
+min_snr: 4
 foreground_weight: 2.0
-steps: 5000
+steps: 7000
+batch_size: 32
 optimizer: muon
-learning_rate: 1.5e-3
+learning_rate: 2.0e-3
+weight_decay: 0.03
 warmup_steps: 50
 decay_share: 0.6
-save_every: 250
-log_every: 100
+save_every: 1000

@@ -11,11 +11,13 @@ controlnet:
   map_channels: [4, 4, 4, 4]
   map_pooled_size: [6, 10]
   geometry_channels: [16]
+  overlap_channels: [8]
 scheduler: {prediction_type: sample}
 num_inference_steps: 4
 scenes: 4
+reword_captions: true
 own_timestep_share: 1.0
+min_snr: 2.5
 steps: 60
 optimizer: muon
 learning_rate: 1.0e-2
-log_every: 15

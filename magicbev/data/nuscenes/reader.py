@@ -1,6 +1,7 @@
 """Reading a nuScenes-format dataset as clips of scenes."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from PIL import Image
 
 from magicbev.data.nuscenes.index import CAN_FIELDS, LIDAR, Index
 from magicbev.errors import InputError, unknown
-from magicbev.scene import BevMap, Boxes, Clip, Recording, Rig, Scene, frames
+from magicbev.scene import CLASSES, BevMap, Boxes, Clip, Recording, Rig, Scene, frames
 from magicbev.scene.bev_map import VectorMap
 from magicbev.scene.boxes import blank_notes
 from magicbev.scene.classes import CLASS_IDS, IGNORED
@@ -48,11 +49,13 @@ class FileRecording(Recording):
     captures: dict[str, Capture]
 
     def images(self) -> list[Image.Image]:
-        paths = [self.root / capture.filename for channel, capture in self.captures.items() if channel != LIDAR]
-        try:
-            return [Image.open(path).convert("RGB") for path in paths]
-        except OSError as error:
-            raise InputError(f"Cannot read an image of {self.root}. Extract its samples/ folder. ({error})") from None
+        return [_read_image(path) for path in self._image_paths()]
+
+    def reduced_images(self, least: Sequence[tuple[int, int]]) -> list[Image.Image]:
+        return [_read_image(path, size) for path, size in zip(self._image_paths(), least, strict=True)]
+
+    def _image_paths(self) -> list[Path]:
+        return [self.root / capture.filename for channel, capture in self.captures.items() if channel != LIDAR]
 
     def lidar(self) -> np.ndarray | None:
         if LIDAR not in self.captures or not (path := self.root / self.captures[LIDAR].filename).is_file():
@@ -81,12 +84,22 @@ class Dataset:
         chosen = [clip for clip in self.index.clips if split is None or split in clip["splits"]]
         if not chosen:
             raise InputError(f"No scene of {self.root / self.version} is in the split {split}. Choose another.")
+        self._runs = [range(clip["start"], clip["stop"]) for clip in chosen]
+        self.is_nuscenes = all(clip["splits"] for clip in chosen)
+        """Whether every scene is one of nuScenes' own."""
         self.masks = {clip["log"]["token"]: clip["mask"] for clip in chosen}
         """The file of each log's map mask."""
         self.clips = [
             Clip(c["name"], Lazy(partial(self._scene, c), range(c["start"], c["stop"])), c["token"], c["log"])
             for c in chosen
         ]
+
+    def classes_present(self) -> np.ndarray:
+        """(frames, 10) which classes each frame of `clips` has a box of."""
+        labels = np.array([CLASS_IDS.get(word, len(CLASSES)) for word in self.index.words])
+        present = np.zeros((len(self.index.samples), len(CLASSES) + 1), bool)
+        present[self.index.boxes["sample"], labels[self.index.boxes["category"]]] = True
+        return present[np.concatenate(self._runs), :-1]
 
     def _scene(self, clip: dict[str, Any], number: int) -> Scene:
         sample, words = self.index.samples[number], self.index.words
@@ -133,6 +146,17 @@ class Dataset:
         labels = [CLASS_IDS.get(category, IGNORED) for category in notes["category"]]
         velocities = frames.turn_level(np.linalg.inv(world_from_ego), rows["velocity"])
         return Boxes(poses[:, :3, 3], rows["size"], angles[:, 0], labels, angles[:, 1:], velocities, notes)
+
+
+def _read_image(path: Path, least: tuple[int, int] | None = None) -> Image.Image:
+    try:
+        with Image.open(path) as image:
+            if least:
+                image.draft("RGB", least[::-1])
+            return image.convert("RGB")
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"Cannot read the image {path}. Extract its samples/ folder again. ({cause})") from None
 
 
 def _matrices(poses: np.ndarray) -> np.ndarray:

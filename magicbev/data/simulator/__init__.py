@@ -1,6 +1,6 @@
 """A seeded driving simulator: the stand-in for nuScenes on which built-in weights are trained and measured."""
 
 from magicbev.data.simulator.drive import IMAGE_SIZE, VERSION, Drive
-from magicbev.data.simulator.sets import HELD_OUT_SEEDS, held_out, simulate, training_scene
+from magicbev.data.simulator.sets import HELD_OUT_SEEDS, held_out, simulate, training_clip
 
-__all__ = ["HELD_OUT_SEEDS", "IMAGE_SIZE", "VERSION", "Drive", "held_out", "simulate", "training_scene"]
+__all__ = ["HELD_OUT_SEEDS", "IMAGE_SIZE", "VERSION", "Drive", "held_out", "simulate", "training_clip"]

@@ -29,20 +29,36 @@ def held_out(clips: int = len(HELD_OUT_SEEDS)) -> list[Clip]:
 
 
 def simulate(clips: int, frame_count: int, seed: int) -> list[Clip]:
-    """New clips. No two values of `seed` share a town, and none has a held-out one."""
+    """New clips. No two values of `seed` share a town, and none has a held-out one.
+
+    Short clips start at various times, or none of them would reach its first junction.
+    """
     if not (1 <= clips <= MAX_CLIPS and 1 <= frame_count <= MAX_FRAMES and seed >= 0):
         raise InputError(f"Ask for 1 to {MAX_CLIPS} clips of 1 to {MAX_FRAMES} frames, with a seed of 0 or more.")
-    return [_clip(f"sim-{seed}-{i:05}", _SIMULATE + seed * MAX_CLIPS + i, frame_count) for i in range(clips)]
+    starts = np.random.default_rng(seed).integers(max(HELD_OUT_FRAMES - frame_count, 0) + 1, size=clips).tolist()
+    first = _SIMULATE + seed * MAX_CLIPS
+    return [_clip(f"sim-{seed}-{i:05}", first + i, frame_count, start) for i, start in enumerate(starts)]
 
 
-def training_scene(index: int, size: tuple[int, int] = IMAGE_SIZE) -> Scene:
-    """One moment in a town of its own, seen by six cameras that are more or less like nuScenes'."""
+def training_clip(index: int, size: tuple[int, int] = IMAGE_SIZE, frame_count: int = 1) -> Clip:
+    """A few frames at 2 to 12 Hz in a town of its own, seen by six cameras that are more or less like nuScenes'."""
+    return Clip(f"training-{index}", Lazy(partial(_training_frame, index, size), range(frame_count)))
+
+
+def _training_frame(index: int, size: tuple[int, int], frame: int) -> Scene:
+    drive, start, interval = _training_drive(index, size)
+    return drive.scene(start + frame * interval)
+
+
+@lru_cache(maxsize=1)
+def _training_drive(index: int, size: tuple[int, int]) -> tuple[Drive, float, float]:
     rng = np.random.default_rng([_TRAINING, index])
-    return Drive(_TRAINING + index, _varied_rig(rng, size)).scene(rng.uniform(0, 7))
+    drive = Drive(_TRAINING + index, _varied_rig(rng, size))
+    return drive, rng.uniform(0, 7), INTERVAL / rng.choice([1, 2, 3, 6], p=[0.55, 0.15, 0.1, 0.2])
 
 
-def _clip(name: str, seed: int, frame_count: int) -> Clip:
-    return Clip(name, Lazy(partial(_frame, seed), range(frame_count)))
+def _clip(name: str, seed: int, frame_count: int, start: int = 0) -> Clip:
+    return Clip(name, Lazy(partial(_frame, seed), range(start, start + frame_count)))
 
 
 _drive = lru_cache(maxsize=2)(Drive)

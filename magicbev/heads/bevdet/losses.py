@@ -1,7 +1,7 @@
 """BEVDet's targets and losses. All are computed in float32, whatever the network ran in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,39 +15,38 @@ from magicbev.scene import CLASSES, Boxes, Scene
 from magicbev.scene.perception import SEGMENTS, true_segmentation
 
 
-@dataclass(frozen=True, eq=False)
-class Targets:
-    """One scene's heat map (10, y, x), and each box's flat centre cell (N,) and code (N, 10). Velocity may be NaN."""
+class Targets(NamedTuple):
+    """Heat maps (B, 10, y, x), and each box's scene (N,), flat centre cell (N,) and code (N, 10), NaN if unknown."""
 
-    heatmap: np.ndarray
-    cells: np.ndarray
-    codes: np.ndarray
+    heatmaps: Tensor
+    scenes: Tensor
+    cells: Tensor
+    codes: Tensor
 
     @classmethod
-    def of(cls, boxes: Boxes, config: BEVDetConfig) -> "Targets":
+    def of(cls, scenes: Sequence[Boxes], config: BEVDetConfig) -> "Targets":
         """For the boxes whose centres are on the grid."""
-        side, places = config.frustum.cells, (boxes.centers[:, :2] + config.reach) / config.cell
-        cells = (np.trunc if config.convention == "bevdet" else np.floor)(places).astype(int)
-        codes = np.column_stack(
-            [
-                places - cells,
-                boxes.centers[:, 2],
-                np.log(boxes.sizes),
-                np.sin(boxes.yaws),
-                np.cos(boxes.yaws),
-                boxes.velocities,
-            ]
-        )
-        length, width = boxes.sizes[:, :2].T / config.cell
-        radii = np.maximum(2, np.sqrt(0.01 * (length + width) ** 2 + 0.36 * length * width) - 0.1 * (length + width))
-        inside = ((cells >= 0) & (cells < side)).all(axis=1)
+        heatmaps, cells, codes = zip(*(_targets(boxes, config) for boxes in scenes), strict=True)
+        owners = torch.repeat_interleave(torch.tensor([len(own) for own in cells]))
+        flat_cells, flat_codes = (torch.from_numpy(np.concatenate(column)) for column in (cells, codes))
+        return cls(torch.from_numpy(np.stack(heatmaps)), owners, flat_cells, flat_codes.float())
 
-        heatmap = np.zeros((len(CLASSES), side, side), np.float32)
-        for label, cell, radius in zip(boxes.labels[inside], cells[inside], radii[inside].astype(int), strict=True):
-            apart = np.abs(np.arange(side) - cell[:, None])
-            across, along = np.exp(-(apart**2) / (2 * ((2 * radius + 1) / 6) ** 2)) * (apart <= radius)
-            np.maximum(heatmap[label], np.outer(along, across), out=heatmap[label])
-        return cls(heatmap, (cells @ [1, side])[inside], codes[inside])
+
+def _targets(boxes: Boxes, config: BEVDetConfig) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    side, places = config.frustum.cells, (boxes.centers[:, :2] + config.reach) / config.cell
+    cells = (np.trunc if config.convention == "bevdet" else np.floor)(places).astype(int)
+    heading = np.sin(boxes.yaws), np.cos(boxes.yaws)
+    codes = np.column_stack([places - cells, boxes.centers[:, 2], np.log(boxes.sizes), *heading, boxes.velocities])
+    length, width = boxes.sizes[:, :2].T / config.cell
+    radii = np.maximum(2, np.sqrt(0.01 * (length + width) ** 2 + 0.36 * length * width) - 0.1 * (length + width))
+    inside = ((cells >= 0) & (cells < side)).all(axis=1)
+
+    heatmap = np.zeros((len(CLASSES), side, side), np.float32)
+    for label, cell, radius in zip(boxes.labels[inside], cells[inside], radii[inside].astype(int), strict=True):
+        apart = np.abs(np.arange(side) - cell[:, None])
+        across, along = np.exp(-(apart**2) / (2 * ((2 * radius + 1) / 6) ** 2)) * (apart <= radius)
+        np.maximum(heatmap[label], np.outer(along, across), out=heatmap[label])
+    return heatmap, (cells @ [1, side])[inside], codes[inside]
 
 
 def changed(boxes: Boxes, change: np.ndarray) -> Boxes:
@@ -57,29 +56,30 @@ def changed(boxes: Boxes, change: np.ndarray) -> Boxes:
     return Boxes(boxes.centers @ change.T, boxes.sizes * change[2, 2], yaws, boxes.labels, velocities=velocities)
 
 
-def detection_losses(maps: dict[str, Tensor], targets: Sequence[Targets], config: BEVDetConfig) -> dict[str, Tensor]:
+def detection_losses(maps: dict[str, Tensor], targets: Targets, config: BEVDetConfig) -> dict[str, Tensor]:
     """A focal loss on the heat map, and an L1 loss for each part of the code."""
     # Through the log-sigmoid: BEVDet clamps the probability, which leaves a badly missed centre without a gradient.
-    logits, predicted = maps["heatmap"], maps["heatmap"].sigmoid()
-    heatmap = predicted.new_tensor(np.stack([each.heatmap for each in targets]))
+    logits, predicted, (heatmap, scenes, cells, codes) = maps["heatmap"], maps["heatmap"].sigmoid(), targets
     is_centre = heatmap == 1
     at_centres = (1 - predicted).square() * functional.logsigmoid(logits)
     elsewhere = (1 - heatmap) ** 4 * predicted.square() * functional.logsigmoid(-logits)
     losses = {"heatmap": -torch.where(is_centre, at_centres, elsewhere).sum() / is_centre.sum().clamp(min=1)}
 
-    scenes = np.concatenate([np.full(len(each.cells), index) for index, each in enumerate(targets)])
-    cells = np.concatenate([each.cells for each in targets])
-    codes = predicted.new_tensor(np.concatenate([each.codes for each in targets])).split(list(CODE.values()), dim=1)
-    for name, code in zip(CODE, codes, strict=True):
+    for name, code in zip(CODE, codes.split(list(CODE.values()), dim=1), strict=True):
         error = (maps[name].flatten(2)[scenes, :, cells] - code.nan_to_num()).abs() * code.isfinite()
         weight = config.box_weight * (config.velocity_weight if name == "velocity" else 1)
         losses[name] = weight * error.sum() / (len(cells) + 1e-4)
     return {name: config.detection_weight * loss for name, loss in losses.items()}
 
 
-def depth_loss(depth: Tensor, depth_maps: Tensor, config: BEVDetConfig) -> Tensor:
-    """Of depth distributions (N, D, h, w), against the nearest point of each patch of sparse maps (N, H, W)."""
-    nearest = -functional.max_pool2d(-depth_maps.where(depth_maps > 0, 1e5), config.stride)
+def patch_depths(depth_maps: Tensor, config: BEVDetConfig) -> Tensor:
+    """(N, h, w) the nearest point of each feature's patch of sparse maps (N, H, W), or one beyond every depth."""
+    patches = depth_maps.where(depth_maps > 0, 1e5).unflatten(1, (-1, config.stride)).amin(dim=2)
+    return patches.unflatten(2, (-1, config.stride)).amin(dim=3)
+
+
+def depth_loss(depth: Tensor, nearest: Tensor, config: BEVDetConfig) -> Tensor:
+    """Of depth distributions (N, D, h, w), against `patch_depths`."""
     bins = ((nearest - config.depths[0]) / config.depths[2]).floor()
     is_bin = bins[:, None] == torch.arange(depth.shape[1], device=depth.device)[:, None, None]
     known = is_bin.any(dim=1)

@@ -7,23 +7,23 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn import functional
 
 from magicbev.errors import InputError
 from magicbev.heads.bevdet import losses, published, views
+from magicbev.heads.bevdet.batch import Batch, Views, collate
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.decoding import decode
 from magicbev.heads.bevdet.networks import BevEncoder, CameraAwareDepthNet, CenterHead, ImageEncoder, PlainDepthNet
-from magicbev.heads.bevdet.views import Geometry
+from magicbev.heads.bevdet.views import UNCHANGED, Geometry
 from magicbev.heads.contract import Example, Head
 from magicbev.heads.layers.blocks import NORMS, Stages
-from magicbev.heads.layers.pooling import pool
-from magicbev.scene import Observation, Prediction, frames
+from magicbev.heads.layers.pooling import PoolIndices, pool
+from magicbev.scene import Observation, Prediction
 from magicbev.scene.perception import SEGMENT_CELL, SEGMENT_REACH, SEGMENTS
 from magicbev.storage import validate
-
-_UNCHANGED = np.eye(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +79,11 @@ class BEVDet(Head):
     ) -> tuple[list[Prediction], list[Any]]:
         bevs, new_states, current = [], [], self.see(observations)
         for now, state in zip(current, states or [None] * len(current), strict=True):
-            now = replace(now, bev=self.lift(now, now.geometry, now.geometry)[0])
-            bevs.append(self._with_history(now, state or ()))
-            new_states.append((now, *(state or ()))[: self.history] or None)
+            bev = self.lift(now, now.geometry, now.geometry)
+            earlier = [self.aligned(frame, now.geometry) for frame in (state or ())[: self.history]]
+            # The current BEV stands in for those that are missing.
+            bevs.append(torch.cat([bev, *earlier, *[bev] * (self.history - len(earlier))], dim=1))
+            new_states.append((replace(now, bev=bev), *(state or ()))[: self.history] or None)
         maps = self.center_head(self.bev_encoder(torch.cat(bevs)))
 
         predictions = []
@@ -94,102 +96,71 @@ class BEVDet(Head):
             )
         return predictions, new_states
 
-    def loss(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        config, settings = self.config, self.config.augmentation
-        observations = [Observation.of(each.scene) for each in examples]
-        image_changes = [
-            each.rng and views.image_changes(each.rng, len(each.scene.rig), config.input_size, settings)
-            for each in examples
-        ]
-        bev_changes = [views.bev_change(each.rng, settings) if each.rng else _UNCHANGED for each in examples]
-        bevs, depths, depth_maps, targets = [], [], [], []
-        current = self.see(observations, image_changes)
-        for example, now, own_changes, change in zip(examples, current, image_changes, bev_changes, strict=True):
-            scene, earlier = example.scene, [Observation.of(each) for each in example.history[: self.history]]
-            bev, depth = self.lift(now, now.geometry, now.geometry, change)
-            with torch.no_grad():
-                past = self.see(earlier, [own_changes] * len(earlier)) if earlier else []
-            bevs.append(self._with_history(replace(now, bev=bev), past, change))
-            boxes = scene.boxes[scene.boxes.has_points]
-            boxes = boxes.transformed(np.linalg.inv(now.geometry.world_from_labels) @ scene.world_from_ego)
-            targets.append(losses.Targets.of(losses.changed(boxes, change), config))
-            if config.depth_weight:
-                # A sample without a sweep has no depth to learn from, and still counts for the rest.
-                sweep = scene.recording.lidar() if scene.recording else None
-                points = np.zeros((0, 3)) if sweep is None else sweep[:, :3]
-                points = frames.transform(scene.world_from_ego @ scene.rig.ego_from_lidar, points)
-                depths.append(depth)
-                depth_maps.append(now.geometry.depth_map(points, config.input_size))
+    def collate(self, examples: Sequence[Example]) -> Batch:
+        return collate(examples, self.config)
 
-        maps = self.center_head(self.bev_encoder(torch.cat(bevs)))
-        result = losses.detection_losses(maps, targets, config)
-        if depths:
-            result["depth"] = losses.depth_loss(torch.cat(depths), torch.cat(depth_maps).to(self.device), config)
-        if config.segmentation:
-            masks = [losses.segmentation_target(e.scene, c, config) for e, c in zip(examples, bev_changes, strict=True)]
-            logits = maps["segmentation"]
-            result["segmentation"] = losses.segmentation_loss(logits, logits.new_tensor(np.stack(masks)), config)
+    def loss(self, examples: Sequence[Example] | Batch) -> dict[str, Tensor]:
+        config = self.config
+        batch = send_to_device(examples if isinstance(examples, Batch) else self.collate(examples), self.device)
+        bevs, depth = self._lift_views(batch.now)
+        with torch.no_grad():
+            earlier = bevs[:0] if batch.past is None else self._lift_views(batch.past)[0]
+            earlier = earlier if batch.warps is None else _warped(earlier, batch.warps)
+            history = torch.cat([bevs, earlier])[batch.history].flatten(1, 2)
+        maps = self.center_head(self.bev_encoder(torch.cat([bevs, history], dim=1)))
+
+        result = losses.detection_losses(maps, batch.targets, config)
+        if batch.depths is not None:
+            result["depth"] = losses.depth_loss(depth, batch.depths, config)
+        if batch.masks is not None:
+            result["segmentation"] = losses.segmentation_loss(maps["segmentation"], batch.masks, config)
         return result
 
-    def see(self, observations: Sequence[Observation], changes: Sequence[Any] | None = None) -> list[Frame]:
-        """Each observation's image features, with optional augmentation (V, 3, 3) of each."""
-        inputs, geometries = [], []
-        for observation, own in zip(observations, changes or [None] * len(observations), strict=True):
-            images, geometry = (
-                views.input_images(observation, self.config, self.device, own),
-                Geometry.of(observation, self.config, own),
-            )
-            inputs.append(torch.cat([images, self._horizon(geometry)], dim=1) if self.config.horizon_input else images)
-            geometries.append(geometry)
-        features = self.image_encoder(torch.cat(inputs).contiguous(memory_format=torch.channels_last))
-        return [Frame(*pair) for pair in zip(features.split([len(each) for each in inputs]), geometries, strict=True)]
+    def see(self, observations: Sequence[Observation]) -> list[Frame]:
+        """Each observation's image features."""
+        geometries = [Geometry.of(observation, self.config) for observation in observations]
+        pixels = torch.from_numpy(np.concatenate([views.input_pixels(each, self.config) for each in observations]))
+        horizons = torch.from_numpy(np.concatenate([geometry.horizons for geometry in geometries])).float()
+        features = self._features(pixels.to(self.device), horizons.to(self.device))
+        parts = features.split([len(observation.rig) for observation in observations])
+        return [Frame(*pair) for pair in zip(parts, geometries, strict=True)]
 
-    def lift(
-        self, frame: Frame, poses: Geometry, now: Geometry, change: np.ndarray = _UNCHANGED
-    ) -> tuple[Tensor, Tensor]:
-        """The BEV (1, C, y, x) of a frame whose cameras stand at `poses`, in the key frame `now`; and its depths."""
+    def lift(self, frame: Frame, poses: Geometry, now: Geometry) -> Tensor:
+        """The BEV (1, C, y, x) of a frame whose cameras stand at `poses`, in the key frame `now`."""
         # An earlier frame's depth net is told of the current cameras, as the published weights expect.
-        logits, context = self.depth_net(
-            frame.features, torch.tensor(now.camera_vectors(change), device=self.device).float()
-        )
-        depth = logits.float().softmax(dim=1)
-        matrices = frame.geometry.key_from_pixel(poses.key_from_camera(now), change)
-        bev = pool(depth, context, self.config.frustum.indices(matrices, self.device))
-        bev = bev.asinh() if self.config.compress_bev else bev
-        return self.frame_encoder(bev[None].contiguous(memory_format=torch.channels_last)), depth
+        cameras = torch.tensor(now.camera_vectors(UNCHANGED), device=self.device).float()
+        matrices = frame.geometry.key_from_pixel(poses.key_from_camera(now), UNCHANGED)
+        return self._splat(frame.features, cameras, self.config.frustum.indices(matrices, self.device))[0]
 
-    def _with_history(self, now: Frame, past: Sequence[Frame], change: np.ndarray = _UNCHANGED) -> Tensor:
-        """The current BEV and the earlier ones, side by side. The current one stands in for those that are missing."""
-        assert now.bev is not None
-        with torch.no_grad():
-            earlier = [self.aligned(frame, now.geometry, change) for frame in past[: self.history]]
-        return torch.cat([now.bev, *earlier, *[now.bev.detach()] * (self.history - len(earlier))], dim=1)
-
-    def aligned(self, frame: Frame, now: Geometry, change: np.ndarray = _UNCHANGED) -> Tensor:
+    def aligned(self, frame: Frame, now: Geometry) -> Tensor:
         """An earlier frame's BEV in the current key frame."""
         then = frame.geometry
         if self.config.alignment == "lift":
-            return self.lift(frame, then, now, change)[0]
-        mounts = now.key_from_camera(now)
-        same_rig = frame.bev is not None and np.allclose(mounts, then.key_from_camera(then), atol=1e-6)
-        bev = frame.bev if frame.bev is not None and same_rig else self.lift(frame, now, now, change)[0]
-        motion, flat = mounts[0] @ np.linalg.inv(then.key_from_camera(now)[0]), change[:2, :2]
-        # BEVDet takes a cell to lie at its corner.
-        start = -self.config.reach + (0 if self.config.convention == "bevdet" else self.config.cell / 2)
-        axis = start + self.config.cell * np.arange(self.config.frustum.cells)
-        places = frames.transform(motion, np.stack(np.meshgrid(axis, axis), axis=-1) @ np.linalg.inv(flat).T) @ flat.T
-        grid = torch.tensor(2 * (places - start) / (axis[-1] - start) - 1, device=bev.device).float()
-        return functional.grid_sample(bev.float(), grid[None], align_corners=True)
+            return self.lift(frame, then, now)
+        same_rig = np.allclose(now.key_from_camera(now), then.key_from_camera(then), atol=1e-6)
+        bev = frame.bev if frame.bev is not None and same_rig else self.lift(frame, now, now)
+        return _warped(bev, then.warp(now, UNCHANGED, self.config)[None].to(bev.device))
 
-    def _horizon(self, geometry: Geometry) -> Tensor:
-        """(V, 1, H, W) ten over the depth at which each pixel's ray meets the ground; negative above the horizon."""
-        up = geometry.key_from_pixel(geometry.key_from_camera(geometry), _UNCHANGED)[:, 2]
-        across, down, constant = torch.tensor(-10 * up[:, :3] / up[:, 3:].clip(min=0.1), device=self.device).float().T
-        v, u = (torch.arange(side, device=self.device) + 0.5 for side in self.config.input_size)
-        return (across[:, None, None] * u + down[:, None, None] * v[:, None] + constant[:, None, None])[:, None]
+    def _features(self, pixels: Tensor, horizons: Tensor) -> Tensor:
+        return self.image_encoder(views.network_input(pixels, horizons, self.config))
+
+    def _lift_views(self, seen: Views) -> tuple[Tensor, Tensor]:
+        indices = self.config.frustum.batch_indices(seen.matrices, seen.owners, seen.frames)
+        return self._splat(self._features(seen.pixels, seen.horizons), seen.cameras, indices)
+
+    def _splat(self, features: Tensor, cameras: Tensor, indices: PoolIndices) -> tuple[Tensor, Tensor]:
+        """BEVs (B, C, y, x), and the depth distributions that gave them."""
+        logits, context = self.depth_net(features, cameras)
+        depth = logits.float().softmax(dim=1)
+        bevs = pool(depth, context, indices)
+        return self.frame_encoder(bevs.asinh() if self.config.compress_bev else bevs), depth
 
     def _masks(self, logits: Tensor) -> dict[str, np.ndarray]:
         axis = torch.arange(-SEGMENT_REACH, SEGMENT_REACH, SEGMENT_CELL, device=logits.device) / self.config.reach
         grid = torch.stack(torch.meshgrid(axis, axis, indexing="ij"), dim=-1)
         shares = functional.grid_sample(logits[None].sigmoid(), grid[None], align_corners=False)[0].cpu().numpy()
         return {name: share > least for name, share, least in zip(SEGMENTS, shares, (0.5, 0.35), strict=True)}
+
+
+def _warped(bevs: Tensor, grids: Tensor) -> Tensor:
+    return functional.grid_sample(bevs.float(), grids, align_corners=True).to(bevs.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 from magicbev.heads.bevdet.config import Augmentation, BEVDetConfig
 from magicbev.scene import Observation, frames
 
+UNCHANGED = np.eye(3)
 _MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
@@ -63,6 +64,21 @@ class Geometry:
         matrices = self.input_from_image[:, :2].reshape(-1, 6), self.key_from_camera(self)[:, :3].reshape(-1, 12)
         return np.column_stack([lens, matrices[0], change, matrices[1]])
 
+    @property
+    def horizons(self) -> np.ndarray:
+        """(V, 3) that take (u, v, 1) to ten over the depth at which the pixel's ray meets the ground."""
+        up = self.key_from_pixel(self.key_from_camera(self), UNCHANGED)[:, 2]
+        return -10 * up[:, :3] / up[:, 3:].clip(min=0.1)
+
+    def warp(self, now: "Geometry", change: np.ndarray, config: BEVDetConfig) -> Tensor:
+        """(y, x, 2) where each cell of the moment `now` lies in this one's BEV, for `grid_sample`."""
+        motion, flat = now.key_from_camera(now)[0] @ np.linalg.inv(self.key_from_camera(now)[0]), change[:2, :2]
+        # BEVDet takes a cell to lie at its corner.
+        start = -config.reach + (0 if config.convention == "bevdet" else config.cell / 2)
+        axis = start + config.cell * np.arange(config.frustum.cells)
+        places = frames.transform(motion, np.stack(np.meshgrid(axis, axis), axis=-1) @ np.linalg.inv(flat).T) @ flat.T
+        return torch.tensor(2 * (places - start) / (axis[-1] - start) - 1).float()
+
     def depth_map(self, world_points: np.ndarray, size: tuple[int, int]) -> Tensor:
         """(V, H, W) the nearest point's depth at each input pixel, and 0 where there is none."""
         depth = torch.zeros(len(self.intrinsics), size[0] * size[1])
@@ -76,10 +92,8 @@ class Geometry:
         return depth.unflatten(1, size)
 
 
-def input_images(
-    observation: Observation, config: BEVDetConfig, device: torch.device, changes: np.ndarray | None = None
-) -> Tensor:
-    """(V, 3, H, W) normalised."""
+def input_pixels(observation: Observation, config: BEVDetConfig, changes: np.ndarray | None = None) -> np.ndarray:
+    """(V, H, W, 3) bytes."""
     views, crops = [], observation.rig.crops(config.input_size)
     for view, (image, crop) in enumerate(zip(observation.images, crops, strict=True)):
         if changes is None:
@@ -89,10 +103,20 @@ def input_images(
         # OpenCV counts from the first pixel's centre, and we from its corner.
         matrix = _shift(-0.5, -0.5) @ changes[view] @ _shift(0.5 - crop.window[0], 0.5 - crop.window[1])
         views.append(cv2.warpAffine(whole, matrix[:2], config.input_size[::-1]))
-    pixels = torch.from_numpy(np.stack(views)).to(device).float()
+    return np.stack(views)
+
+
+def network_input(pixels: Tensor, horizons: Tensor, config: BEVDetConfig) -> Tensor:
+    """(N, C, H, W) from `input_pixels` and `Geometry.horizons`."""
     if config.convention == "bevdet":
         pixels = pixels.flip(-1)  # BEVDet swaps to BGR, and then applies ImageNet's RGB constants
-    return ((pixels - pixels.new_tensor(_MEAN)) / pixels.new_tensor(_STD)).permute(0, 3, 1, 2)
+    mean, spread = torch.tensor([_MEAN, _STD]).to(pixels.device, non_blocking=True)
+    images = (pixels - mean) / spread
+    if config.horizon_input:
+        across, down, constant = horizons.T[..., None, None]
+        v, u = (torch.arange(side, device=pixels.device) + 0.5 for side in config.input_size)
+        images = torch.cat([images, (across * u + (down * v[:, None] + constant))[..., None]], dim=-1)
+    return images.permute(0, 3, 1, 2)
 
 
 def image_changes(rng: np.random.Generator, views: int, size: tuple[int, int], settings: Augmentation) -> np.ndarray:

@@ -5,8 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
+
+_GPU_POINTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Frustum:
 
     def points(self, key_from_pixel: Tensor) -> Tensor:
         """(V, D, h, w, 3) from each view's (3, 4) matrix, which takes (u * depth, v * depth, depth, 1) to the grid."""
-        depths = key_from_pixel.new_tensor(np.arange(*self.depths))[:, None, None, None]
+        depths = _constant(np.arange(*self.depths), key_from_pixel)[:, None, None, None]
         return self.rays(key_from_pixel)[:, None] * depths + key_from_pixel[:, None, None, None, :, 3]
 
     def rays(self, key_from_pixel: Tensor) -> Tensor:
@@ -45,45 +48,62 @@ class Frustum:
             np.linspace(0, pixels - 1, count) if self.as_bevdet else (np.arange(count) + 0.5) * pixels / count
             for pixels, count in zip(self.input_size, self.feature_size, strict=True)
         )
-        pixels = key_from_pixel.new_tensor(np.stack([*np.meshgrid(u, v), np.ones(self.feature_size)], axis=-1))
+        pixels = _constant(np.stack([*np.meshgrid(u, v), np.ones(self.feature_size)], axis=-1), key_from_pixel)
         return pixels @ key_from_pixel[:, None, :, :3].mT
 
     def indices(self, key_from_pixel: np.ndarray, device: torch.device) -> "PoolIndices":
-        """The pooling indices of a calibration. Those of the last few are kept."""
+        """The pooling indices of one scene's calibration. Those of the last few are kept."""
         return _indices(self, key_from_pixel.astype(np.float64).tobytes(), device)
+
+    def batch_indices(self, key_from_pixel: Tensor, owners: Tensor, scenes: int) -> "PoolIndices":
+        """The pooling indices of views (N, 3, 4) that each belong to one of `scenes` grids."""
+        (bottom, top), area = self.heights, self.feature_size[0] * self.feature_size[1]
+        corner, sides = _constant(
+            [[-self.reach, -self.reach, bottom], [self.cell, self.cell, top - bottom]], key_from_pixel
+        )
+        # In cells, so that the many points need no more arithmetic; and on a CPU a view at a time, to spare memory.
+        matrices = (key_from_pixel - functional.pad(corner[:, None], (3, 0))) / sides[:, None]
+        views = 1 if matrices.is_cpu else _GPU_POINTS // (self.bins * area) + 1
+        cells = torch.cat([self._cells(*pair) for pair in zip(matrices.split(views), owners.split(views), strict=True)])
+        kept = (cells >= 0).nonzero()[:, 0]
+        cells, order = cells[kept].sort(stable=True)
+        depth, every = kept[order], torch.arange(scenes * self.cells**2, dtype=cells.dtype, device=cells.device)
+        feature = depth // (self.bins * area) * area + depth % area
+        return PoolIndices(depth, feature, torch.searchsorted(cells, every), self.cells)
+
+    def _cells(self, cells_from_pixel: Tensor, owners: Tensor) -> Tensor:
+        """Each point's flat cell among all scenes', or -1."""
+        points, side = self.points(cells_from_pixel).flatten(1, 3), self.cells
+        x, y, z = (points if self.as_bevdet else points.floor_()).int().unbind(dim=-1)
+        inside = (z == 0) & (x >= 0) & (x < side) & (y >= 0) & (y < side)
+        return ((owners.int()[:, None] * side + y) * side + x).where(inside, -1).flatten()
 
 
 @dataclass(frozen=True, eq=False)
 class PoolIndices:
-    """The points within the grid, sorted by cell: where their depths and features are, and where each cell starts."""
+    """The points within the grids, sorted by cell: where their depths and features are, and where each cell starts."""
 
     depth: Tensor
     feature: Tensor
     starts: Tensor
+    side: int
 
 
 @lru_cache(maxsize=4)
 @torch.inference_mode(False)
 def _indices(frustum: Frustum, calibration: bytes, device: torch.device) -> PoolIndices:
     matrices = torch.tensor(np.frombuffer(calibration).reshape(-1, 3, 4), device=device)
-    (bottom, top), cells = frustum.heights, frustum.cells
-    # In cells, so that the many points need no more arithmetic.
-    matrices[:, :, 3] -= matrices.new_tensor([-frustum.reach, -frustum.reach, bottom])
-    matrices /= matrices.new_tensor([frustum.cell, frustum.cell, top - bottom])[:, None]
-    points = frustum.points(matrices).view(-1, 3)
-    x, y, z = (points if frustum.as_bevdet else points.floor_()).int().unbind(dim=1)
-    kept = ((z == 0) & (x >= 0) & (x < cells) & (y >= 0) & (y < cells)).nonzero()[:, 0]
-    cell, order = (y[kept] * cells + x[kept]).sort(stable=True)
-    depth, area = kept[order], frustum.feature_size[0] * frustum.feature_size[1]
-    feature = depth // (frustum.bins * area) * area + depth % area
-    return PoolIndices(
-        depth, feature, torch.searchsorted(cell, torch.arange(cells**2, dtype=cell.dtype, device=device))
-    )
+    return frustum.batch_indices(matrices, matrices.new_zeros(len(matrices), dtype=torch.long), 1)
+
+
+def _constant(values: ArrayLike, like: Tensor) -> Tensor:
+    """Without making the host wait for the GPU, as `new_tensor` does."""
+    return torch.tensor(np.asarray(values), dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def pool(depth: Tensor, context: Tensor, indices: PoolIndices) -> Tensor:
-    """(C, cells in y, cells in x) in float32, from one scene's depths (V, D, h, w) and context (V, C, h, w)."""
+    """(B, C, cells in y, cells in x) in float32, from the views' depths (N, D, h, w) and context (N, C, h, w)."""
     table = context.float().permute(0, 2, 3, 1).flatten(0, 2)
     weights = depth.float().flatten().index_select(0, indices.depth)
     pooled = functional.embedding_bag(indices.feature, table, indices.starts, mode="sum", per_sample_weights=weights)
-    return pooled.unflatten(0, (round(len(pooled) ** 0.5), -1)).permute(2, 0, 1)
+    return pooled.unflatten(0, (-1, indices.side, indices.side)).permute(0, 3, 1, 2)

@@ -37,6 +37,6 @@ def reworded(caption: str, rng: np.random.Generator) -> str:
     *conditions, district = caption.lower().split(", ")
     words = [word for word in conditions if word != "day" or rng.random() < 0.5]
     words += [district] * (rng.random() < 0.75)
-    words = [rng.choice(_SYNONYMS[word]) if rng.random() < 0.4 else word for word in words]
+    words = [rng.choice(_SYNONYMS.get(word, [word])) if rng.random() < 0.4 else word for word in words]
     words += ["street"] * int(rng.choice([0, rng.integers(1, 6), rng.integers(6, MAX_TOKENS - 4)], p=[0.45, 0.35, 0.2]))
     return ", ".join(rng.permutation(np.array(words, dtype=str)))

@@ -1,0 +1,54 @@
+"""Model cards, written from what weights record of their training."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+from pydantic import Field
+
+from magicbev.errors import InputError
+from magicbev.hub import read_json
+from magicbev.storage import Spec
+
+_HEADLINES = ("mAP", "NDS", "road IoU", "vehicle IoU")
+
+
+class Provenance(Spec):
+    """How weights came to be."""
+
+    recipe: dict[str, Any] = Field(default_factory=dict)
+    step: int = 0
+    base: str | None = None
+    """The weights that training started from."""
+    data_licence: str = "not recorded"
+    base_licence: str = "not recorded"
+    figures: dict[str, float | None] = Field(default_factory=dict)
+
+    def scored(self, score: str | Path) -> "Provenance":
+        """With the headline figures of a folder that `score` wrote, or of its `score.json`."""
+        result = read_json(Path(score) / "score.json" if Path(score).is_dir() else Path(score))
+        if "protocol" not in result:
+            raise InputError(f"{score} was not written by magicbev score.")
+        where = "{samples} samples of {imagery} imagery".format(**result["protocol"])
+        figures = {
+            f"{name} by {Path(head).name}, on {where}": own[name]["value"]
+            for head, own in result["heads"].items()
+            for name in _HEADLINES
+            if name in own
+        }
+        return self.model_copy(update={"figures": self.figures | figures})
+
+
+def model_card(summary: str, trained_on: str, provenance: Provenance | None, library: str | None = None) -> str:
+    """A README for the hub."""
+    header = ModelCardData(library_name=library, tags=["magicbev", "autonomous-driving"]).to_yaml()
+    parts = [f"---\n{header}\n---", summary, f"Trained on: {trained_on or 'not recorded'}."]
+    if provenance is not None:
+        base = f"Started from `{provenance.base}`. Its licence: {provenance.base_licence}." if provenance.base else ""
+        rows = [f"| {name} | {value:.4g} |" for name, value in provenance.figures.items() if value is not None]
+        recipe = yaml.safe_dump(provenance.recipe, default_flow_style=None, sort_keys=False, width=120)
+        parts += ["## Licences", f"The data's licence: {provenance.data_licence}. {base}".strip()]
+        parts += ["## Figures", "\n".join(["| Figure | Value |", "|---|---|", *rows])]
+        parts += ["## Recipe", f"After {provenance.step} steps of:", f"```yaml\n{recipe}```"]
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,1 @@
+"""Training the generator: a model from a recipe, its samples, and its loss."""
