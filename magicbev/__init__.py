@@ -6,13 +6,29 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from magicbev.errors import InputError
     from magicbev.generator.pipeline import MagicBEVPipeline
+    from magicbev.generator.video import MagicBEVVideoPipeline
     from magicbev.heads import load_head
     from magicbev.scene import BevMap, Boxes, Clip, Rig, Scene
 
 __version__ = "0.1.0"
-__all__ = ["BevMap", "Boxes", "Clip", "InputError", "MagicBEVPipeline", "Rig", "Scene", "load_head"]
+__all__ = [
+    "BevMap",
+    "Boxes",
+    "Clip",
+    "InputError",
+    "MagicBEVPipeline",
+    "MagicBEVVideoPipeline",
+    "Rig",
+    "Scene",
+    "load_head",
+]
 
-_HOMES = {"InputError": "errors", "MagicBEVPipeline": "generator.pipeline", "load_head": "heads"}
+_HOMES = {
+    "InputError": "errors",
+    "MagicBEVPipeline": "generator.pipeline",
+    "MagicBEVVideoPipeline": "generator.video",
+    "load_head": "heads",
+}
 
 
 def __getattr__(name: str) -> Any:

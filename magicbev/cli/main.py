@@ -24,11 +24,14 @@ Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 BaseModel = Annotated[
     str | None, Option(help="A folder or hub id of Stable Diffusion 1.5, for a MagicDrive checkpoint.", metavar="M")
 ]
+ControlNet = Annotated[
+    str | None, Option(help="The image model whose ControlNet a MagicDrive video model takes.", metavar="M")
+]
 
 
 @app.command()
 def demo(out: Annotated[Path, Option(help="Where the pictures go.", metavar="DIR")] = Path("out/demo")) -> None:
-    """Draw an example scene with the built-in model."""
+    """Draw an example scene with the built-in model, and score it."""
     from magicbev.workflows.demo import demo
 
     for path in demo(out):
@@ -55,8 +58,14 @@ def generate(
         bool, Option("--native-size", help="Write images at the model's size, not the source dataset's.")
     ] = False,
     batch_size: Annotated[int, Option(help="Samples drawn at once. It does not change the images.", metavar="N")] = 1,
+    video: Annotated[bool, Option("--video", help="Draw each clip as one world, and write an MP4 of it.")] = False,
+    frame_rate: Annotated[
+        float | None, Option(help="Of the video. By default the model's, or else the source's.", metavar="HZ")
+    ] = None,
+    keep_first: Annotated[bool, Option("--keep-first", help="Start each clip from the source's own images.")] = False,
     device: Annotated[str | None, Option(help="By default the GPU, if there is one.", metavar="D")] = None,
     base_model: BaseModel = None,
+    controlnet: ControlNet = None,
 ) -> None:
     """Draw a source's layouts into a nuScenes-format dataset.
 
@@ -77,10 +86,14 @@ def generate(
         guidance=guidance,
         native_size=native_size,
         batch_size=batch_size,
+        video=video,
+        frame_rate=frame_rate,
+        keep_first=keep_first,
         device_map=device,
         base_model=base_model,
+        controlnet=controlnet,
     )
-    print(f"Wrote {out}. See {out / 'preview.png'}")
+    print(f"Wrote {out}. See {out / ('videos' if video else 'preview.png')}")
 
 
 @app.command()
@@ -111,6 +124,8 @@ def score(
         for figure in ("mAP", "NDS", "road IoU", "vehicle IoU"):
             if known := {key: value for key, value in figures.get(figure, {}).items() if value is not None}:
                 print(f"{name} {figure}: " + ", ".join(f"{key} {value:.3f}" for key, value in known.items()))
+    for figure, values in result["images"].items():
+        print(f"{figure}: " + ", ".join(f"{key} {value:.3g}" for key, value in values.items() if value is not None))
     print(f"Wrote {out / 'report.html'}")
 
 
@@ -133,12 +148,14 @@ def convert(
     model: Annotated[str, Argument(help="A MagicDrive checkpoint, or one of ours: a folder or a hub id.")],
     out: Out,
     half: Annotated[bool, Option("--half", help="Store float16, at half the size.")] = False,
+    patch: Annotated[bool, Option("--patch", help="Store only what differs from the built-in image model.")] = False,
     base_model: BaseModel = None,
+    controlnet: ControlNet = None,
 ) -> None:
     """Save a checkpoint as one self-contained folder."""
     from magicbev.workflows.convert import convert
 
-    print(f"Wrote {convert(model, out, half, base_model=base_model)}")
+    print(f"Wrote {convert(model, out, half, patch, base_model=base_model, controlnet=controlnet)}")
 
 
 @app.command()

@@ -2,14 +2,18 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from magicbev.data import simulator
 from magicbev.data.nuscenes import Dataset
 from magicbev.errors import InputError
-from magicbev.scene import Clip, Scene
+from magicbev.scene import Clip, Scene, sensing
+from magicbev.scene.scene import Lazy
 from magicbev.storage import digest
+
+_FILE_RATE = 6.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +43,17 @@ class Source:
     @property
     def is_video(self) -> bool:
         """Whether a clip's frames show one world. Recorded and rendered ones do, and those drawn apart do not."""
-        return self.drawn is None
+        return self.drawn is None or "video" in self.record
+
+    def in_motion(self, frame_rate: float | None) -> "Source":
+        """At another frame rate, if one is given. A scene file becomes a clip."""
+        if self.imagery is None:
+            return replace(self, clips=[Clip.from_file(self.name, _FILE_RATE if frame_rate is None else frame_rate)])
+        if frame_rate is None:
+            return self
+        # Measured first, so that a box which buildings hide in two frames is hidden between them too.
+        clips = (replace(c, frames=Lazy(partial(_observed, c), range(len(c)))) for c in self.clips)
+        return replace(self, clips=[clip.at_rate(frame_rate) for clip in clips])
 
     def thinned(self, every: int) -> "Source":
         """Only every so many frames of each clip."""
@@ -59,6 +73,10 @@ class Source:
                 clips.append(replace(clip, frames=clip.frames[:samples]))
             samples -= len(clip)
         return replace(self, clips=clips)
+
+
+def _observed(clip: Clip, frame: int) -> Scene:
+    return sensing.observed(clip[frame])
 
 
 def open_source(source: str | Path, split: str | None = None) -> Source:

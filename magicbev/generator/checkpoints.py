@@ -20,10 +20,18 @@ from magicbev.generator.unet import MultiViewUNet
 from magicbev.hub import read_json, require_match
 from magicbev.storage import ASSETS
 
-BUILTIN = ASSETS / "generator"
+BUILTIN, BUILTIN_VIDEO = ASSETS / "generator", ASSETS / "video"
 MODELS = {"vae": AutoencoderKL, "text_encoder": CLIPTextModel, "unet": MultiViewUNet, "controlnet": BevControlNet}
 COMPONENTS = (*MODELS, "tokenizer", "scheduler")
-FILES = ("*.json", "*.txt", "*/*.safetensors", "*unet/*.bin", "*controlnet/*.bin")
+FILES = (
+    "*.json",
+    "*.txt",
+    "*hydra/config.yaml",
+    "patch.safetensors",
+    "*/*.safetensors",
+    "*unet/*.bin",
+    "*controlnet/*.bin",
+)
 """What a checkpoint of ours or of MagicDrive's may need from the hub. Optimiser states are not among them."""
 
 
@@ -32,9 +40,9 @@ def locate(name: str | Path, patterns: Sequence[str] = FILES, **options: Any) ->
     return BUILTIN if name == "builtin" else hub.locate(name, patterns, **options)
 
 
-def read_info(folder: Path) -> dict[str, Any]:
+def read_info(folder: Path, index_name: str = "model_index.json") -> dict[str, Any]:
     """The record of one of our pipelines."""
-    index = read_json(folder / "model_index.json")
+    index = read_json(folder / index_name)
     if "info" not in index:
         raise InputError(f"{folder} holds a {index.get('_class_name')}, not a magicbev or MagicDrive checkpoint.")
     if index["info"]["format_version"] > FORMAT_VERSION:
@@ -100,6 +108,8 @@ def without_progress_bars() -> Iterator[None]:
 
 
 def _model(kind: Any, path: Path, options: dict[str, Any]) -> Any:
+    if kind is CLIPTextModel:  # on a GPU, transformers would fetch compiled code from the hub
+        options = options | {"use_kernels": False}
     with without_progress_bars():
         model, report = kind.from_pretrained(path, output_loading_info=True, use_safetensors=True, **options)
     require_match(path, report["missing_keys"], report["unexpected_keys"])

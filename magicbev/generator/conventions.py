@@ -33,7 +33,7 @@ class LayoutFormat:
 
     def layout(self, scene: Scene, device: torch.device | str = "cpu", before: Scene | None = None) -> Layout:
         """The layout of a scene that may follow another. What is cast on `device` stays there."""
-        cameras = scene.cameras.cropped(self.image_size, self.keep_width)
+        scene, cameras = self._shown(scene), scene.cameras.cropped(self.image_size, self.keep_width)
         cell = 2 * MAP_REACH / self.map_cells
         if self.convention == "magicdrive":
             layout = _magicdrive_layout(scene, cell)
@@ -56,7 +56,13 @@ class LayoutFormat:
 
     def sight(self, scene: Scene, device: torch.device | str = "cpu") -> Sight:
         """What each latent cell's ray meets."""
-        return Sight(scene, scene.cameras.cropped(self.image_size, self.keep_width), self.latent_size, device)
+        cameras = scene.cameras.cropped(self.image_size, self.keep_width)
+        return Sight(self._shown(scene), cameras, self.latent_size, device)
+
+    def _shown(self, scene: Scene) -> Scene:
+        """A model that is given hidden boxes learns to hide some of those that it is asked for. MagicDrive's are."""
+        hidden = scene.boxes.hidden
+        return replace(scene, boxes=scene.boxes[~hidden]) if self.convention == "ego" and hidden.any() else scene
 
 
 def _ego_layout(scene: Scene, cameras: Rig, cell: float) -> Layout:

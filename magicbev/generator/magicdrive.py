@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 
 from magicbev.errors import InputError
 from magicbev.generator.controlnet import BevControlNet
-from magicbev.generator.info import ModelInfo
+from magicbev.generator.info import ModelInfo, VideoInfo
 from magicbev.generator.unet import MultiViewUNet
 from magicbev.hub import read_json, read_pickle, require_match
+from magicbev.storage import read_typed, validate
 
 BASE_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 BASE_FILES = (
@@ -26,11 +27,14 @@ BASE_FILES = (
 )
 BASE_UNET_FILES = ("unet/config.json", "unet/diffusion_pytorch_model.safetensors")
 _CLASSES = {"unet": "UNet2DConditionModelMultiview", "controlnet": "BEVControlNetModel"}
+_VIDEO_UNET = "UNet2DConditionModelMultiviewT"
 _KEEP_WIDTH = {(272, 736): 736 / 800}  # that model's images are cut from ones of half size
 
 _RENAMES = {
     r"\.norm4\.": ".neighbour_norm.",
     r"\.attn4\.": ".neighbour_attn.",
+    r"\.pos_emb\.param": ".temporal.position_embedding",
+    r"\.temp_(norm|attn)\.": r".temporal.\1.",
     r"^cam2token\.": "camera_encoder.proj.",
     r"^uncond_cam\.weight": "camera_encoder.null_camera",
     r"^bbox_embedder\._class_tokens": "box_encoder.class_tokens",
@@ -59,19 +63,24 @@ _FIXED = {
     "norm_eps": 1e-5,
     "resnet_out_scale_factor": 1,
     "resnet_skip_time_act": False,
+    "temp_attn_type": "_s_ff_t_last",
+    "temp_pos_emb": "learnable",
     "use_uncond_map": None,
+    "zero_module_type2": "none",
 }
 
 
-def find_run(folder: Path) -> Path | None:
-    """The folder that holds `unet/`: this one, or else its latest `weight-E<epoch>-S<step>`."""
+def find_run(folder: Path, part: str = "unet") -> Path | None:
+    """The folder that holds `part`: this one, or else its latest `weight-E<epoch>-S<step>`."""
     saves = sorted(folder.glob("weight-*"), key=lambda save: [int(n) for n in re.findall(r"\d+", save.name)])
-    return next((run for run in (folder, *reversed(saves)) if (run / "unet" / "config.json").is_file()), None)
+    return next((run for run in (folder, *reversed(saves)) if (run / part / "config.json").is_file()), None)
 
 
 def read_info(run: Path) -> ModelInfo:
     """The record that the published checkpoints lack."""
-    height, width = _config(run / "unet", "unet").get("img_size") or (224, 400)
+    config = _config(run / "unet", "unet")
+    height, width = config.get("img_size") or (224, 400)
+    video = _video_info(run, config["video_length"]) if config["_class_name"] == _VIDEO_UNET else None
     return ModelInfo(
         imagery="real",
         rigs="nuscenes",
@@ -79,8 +88,17 @@ def read_info(run: Path) -> ModelInfo:
         image_size=(height, width),
         keep_width=_KEEP_WIDTH.get((height, width), 1.0),
         prompt_template="A driving scene image at {location}. {description}.",
-        shared_noise=True,
+        shared_noise=video is None,
+        video=video,
     )
+
+
+def _video_info(run: Path, frames: int) -> VideoInfo:
+    """The keyframe table is in neither the weights nor their config. Without Hydra's record, take the usual."""
+    record = next((path for folder in (run, run.parent) if (path := folder / "hydra/config.yaml").is_file()), None)
+    table = ((read_typed(record) or {}).get("model") or {}).get("sc_attn_index") if record else None
+    table = table if isinstance(table, list) else "magicdrive" if frames in (16, 61) else "first_and_previous"
+    return validate(VideoInfo, {"window": frames, "keyframes": table, "frame_rate": 12}, record or run)
 
 
 def load_scheduler(base: Path) -> UniPCMultistepScheduler:
@@ -93,6 +111,7 @@ def load_unet(folder: Path, dtype: torch.dtype = torch.float32) -> MultiViewUNet
     """A published `unet/` folder."""
     config = _config(folder, "unet")
     settings = {"neighbour_attention": config["neighboring_attn_type"], "connector": config["zero_module_type"]}
+    settings["temporal_frames"] = config["video_length"] if config["_class_name"] == _VIDEO_UNET else None
     with init_empty_weights():
         model = MultiViewUNet(**_trunk_settings(config), **settings)
     return _fill(model, folder, _RENAMES, dtype)
@@ -131,11 +150,8 @@ def load_controlnet(folder: Path, dtype: torch.dtype = torch.float32) -> BevCont
 
 def _config(folder: Path, name: str) -> dict[str, Any]:
     config = read_json(folder / "config.json")
-    if config.get("_class_name") != _CLASSES[name]:
-        raise InputError(
-            f"{folder} holds a {config.get('_class_name')}. This pipeline takes MagicDrive's image models, "
-            f"whose {name} is a {_CLASSES[name]}."
-        )
+    if config.get("_class_name") not in (_CLASSES[name], *[_VIDEO_UNET] * (name == "unet")):
+        raise InputError(f"{folder} holds a {config.get('_class_name')}. MagicDrive's {name} is a {_CLASSES[name]}.")
     settings = config | (config.get("bbox_embedder_param") or {}) | (config.get("cam_embedder_param") or {})
     for key, usual in _FIXED.items():
         if settings.get(key, usual) != usual:

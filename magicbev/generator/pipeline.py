@@ -19,7 +19,7 @@ from transformers import CLIPTextModel, PreTrainedTokenizerBase
 from magicbev import hub
 from magicbev.cards import Provenance
 from magicbev.errors import InputError, require_extra, unknown
-from magicbev.generator import checkpoints, loading
+from magicbev.generator import checkpoints, editing, loading
 from magicbev.generator import latents as codec
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.conventions import LayoutFormat
@@ -30,6 +30,7 @@ from magicbev.generator.layout import Layout
 from magicbev.generator.sampling import Stepper
 from magicbev.generator.unet import MultiViewUNet
 from magicbev.scene import Crop, Scene
+from magicbev.scene.doubts import doubts
 from magicbev.storage import validate
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,7 @@ class MagicBEVPipeline(DiffusionPipeline):
     # The ControlNet is left out, or it would be moved at every step.
     model_cpu_offload_seq = "text_encoder->unet->vae"
     _callback_tensor_inputs = ("latents", "noise_pred")
+    draws_video = False
 
     def __init__(
         self,
@@ -122,7 +124,7 @@ class MagicBEVPipeline(DiffusionPipeline):
             options: `variant`, components to use in place of the checkpoint's, and the hub's `cache_dir`,
                 `force_download`, `local_files_only`, `revision` and `token`.
         """
-        components, device = loading.load(pretrained_model_name_or_path, **options)
+        components, device = loading.load(pretrained_model_name_or_path, cls.draws_video, **options)
         pipe = cls(**components).to(device, silence_dtype_warnings=True)
         pipe.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
         return pipe
@@ -189,6 +191,7 @@ class MagicBEVPipeline(DiffusionPipeline):
         pixels = np.stack([crop.apply(image.convert("RGB")) for crop, image in zip(crops, images, strict=True)])
         return codec.encode_pixels(self.vae, torch.from_numpy(pixels).to(self._execution_device))
 
+    @torch.no_grad()
     def decode(self, latents: Tensor, output_type: str = "pil") -> Any:
         """Images of latents (B, V, C, h, w), a scene at a time so that memory does not grow with the batch."""
         if output_type == "latent":
@@ -313,6 +316,27 @@ class MagicBEVPipeline(DiffusionPipeline):
         self.maybe_free_model_hooks()
         final = [text for text in prompts for _ in range(count // len(prompts))] if prompt_embeds is None else None
         return MagicBEVOutput(images, final) if return_dict else (images, final)
+
+    def edit(self, scene: Scene, edited: Scene, *, margin: float = 1.0, **options: Any) -> MagicBEVOutput:
+        """The images of `scene`, with only what differs in `edited` drawn again. Other pixels stay as they are.
+
+        Args:
+            scene: one with images: from a dataset, from the simulator, or `scene.with_images(...)`.
+            margin: metres of ground around a changed box to draw again, for its shadow.
+            options: as for a call, such as `generator` and `num_inference_steps`.
+        """
+        images, size, keep = scene.images(), self.info.image_size, self.info.keep_width
+        if not 0 <= margin <= 50:
+            raise InputError(f"margin must be from 0 to 50 metres, got {margin}.")
+        for doubt in doubts(edited, among=editing.changed_boxes(scene, edited)[1]):
+            logger.warning(doubt)
+        cells = editing.touched_cells(scene, edited, scene.cameras.cropped(size, keep), self.latent_size, margin)
+        if not cells.any():
+            return MagicBEVOutput([images], [self.info.final_prompt(edited.prompt, edited.location)])
+        known = {"given_latents": self.encode(images)[None], "given_views": ~cells[None]}
+        drawn: Any = MagicBEVPipeline.__call__(self, scene=edited, **known, **options)
+        views = zip(images, drawn.images[0], cells, scene.rig.crops(size, keep), strict=True)
+        return MagicBEVOutput([[editing.pasted(*view) for view in views]], drawn.prompts)
 
     def check_inputs(self, steps: int, repeats: int, scales: float, output_type: str, tensors: Sequence[str]) -> None:
         """Refuse bad settings before any work is done."""

@@ -35,13 +35,13 @@ def head_class(name: str) -> Any:
         raise unknown("head", name, [*BUNDLED, "my_module:MyHead"])
     module, _, attribute = (BUNDLED[name].path if name in BUNDLED else name).partition(":")
     # A console script, unlike `python`, does not look in the current folder.
-    sys.path.append(str(Path.cwd()))
+    before, sys.path = sys.path, [*sys.path, str(Path.cwd())]
     try:
         kind = getattr(import_module(module), attribute, None)
     except (ModuleNotFoundError, ValueError) as error:
         raise InputError(f"Cannot import the head {name}: {error}. Run from its folder, or set PYTHONPATH.") from error
     finally:
-        sys.path.remove(str(Path.cwd()))
+        sys.path = before
     if not (isinstance(kind, type) and issubclass(kind, Head)):
         raise InputError(f"{module} has no class {attribute} that derives from magicbev.heads.Head.")
     return kind
@@ -52,13 +52,9 @@ def load_head(name: str, weights: str | Path | None = None, **hub_options: Any) 
 
     Args:
         name: `bevdet`, or `module:Class` for your own.
-        weights: a folder, a hub id or a published file. Without one, a bundled head has its built-in weights if
-            it has any, and your own class is made without arguments.
+        weights: a folder, a hub id or a published file. Without one, a bundled head has its built-in weights,
+            and your own class is made without arguments.
     """
     kind = head_class(name)
-    if name in BUNDLED and weights in (None, "builtin") and not (weights := ASSETS / name).is_dir():
-        raise InputError(
-            f"No weights for {name} ship with magicbev. For simulator imagery, train perception/{name}/builtin.yaml "
-            f"and pass --head {name}=ITS_FOLDER. For real imagery, pass {BUNDLED[name].published}"
-        )
+    weights = ASSETS / name if name in BUNDLED and weights in (None, "builtin") else weights
     return kind().eval() if weights is None else kind.from_pretrained(weights, **hub_options)

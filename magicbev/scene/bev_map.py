@@ -58,6 +58,10 @@ class BevMap(ABC):
     def vectors(self) -> "VectorMap":
         """The map as shapes."""
 
+    @abstractmethod
+    def seen_from(self, ego_from_new: np.ndarray) -> "BevMap":
+        """The same map around another pose."""
+
     @staticmethod
     def from_shapes(layers: Mapping[str, Iterable[Any]]) -> "BevMap":
         """A map from each layer's shapely shapes or lists of (x, y): lines for the dividers, else polygons."""
@@ -127,6 +131,9 @@ class VectorMap(BevMap):
     def vectors(self) -> "VectorMap":
         return self
 
+    def seen_from(self, ego_from_new: np.ndarray) -> "VectorMap":
+        return VectorMap(self.shapes, self.map_from_ego @ ego_from_new)
+
 
 @dataclass(frozen=True, eq=False)
 class RasterMap(BevMap):
@@ -149,6 +156,9 @@ class RasterMap(BevMap):
         flags = cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP
         masks = [cv2.warpAffine(mask.T.copy(), own_from_cells, (cells, cells), flags=flags) for mask in self.raster]
         return np.stack(masks).swapaxes(1, 2)
+
+    def seen_from(self, ego_from_new: np.ndarray) -> "RasterMap":
+        return RasterMap(self.raster, self.cell, np.linalg.inv(ego_from_new) @ self.ego_from_grid)
 
     def vectors(self) -> VectorMap:
         layers: dict[str, list[Any]] = {}

@@ -102,14 +102,14 @@ class Boxes:
 
     @classmethod
     def from_list(cls, boxes: "Boxes | Iterable[Mapping[str, Any] | BoxSpec] | None") -> "Boxes":
-        """Boxes from mappings with `label`, `center`, and optionally `size` and `yaw` or `yaw_deg`."""
+        """Boxes from mappings with `label`, `center`, and optionally `size`, `yaw` or `yaw_deg`, and `velocity`."""
         if isinstance(boxes, Boxes):
             return boxes
         if hasattr(boxes, "shape") or (isinstance(boxes, list) and boxes and np.ndim(boxes[0]) == 1):
             raise InputError("A bare box array is ambiguous. Use Boxes.from_array(array, labels, convention=...).")
         specs = validate(list[BoxSpec], [] if boxes is None else boxes, "boxes")
-        columns: Any = zip(*(spec.resolved() for spec in specs), strict=True)
-        return cls(*columns)
+        columns: Any = list(zip(*(spec.resolved() for spec in specs), strict=True))
+        return cls(*columns[:4], velocities=columns[4]) if specs else cls()
 
     @classmethod
     def from_array(
@@ -169,6 +169,11 @@ class Boxes:
         """(N,) false for boxes known to hold no LiDAR or radar point, which nuScenes neither trains on nor scores."""
         return self.notes["lidar_points"] + self.notes["radar_points"] != 0
 
+    @property
+    def hidden(self) -> np.ndarray:
+        """(N,) true for boxes that a recording shows to be out of sight, as behind a building."""
+        return ~self.has_points & (self.notes["visibility"] <= 1)
+
     @cached_property
     def rotations(self) -> np.ndarray:
         """(N, 3, 3), whose columns point along each box's length, width and height."""
@@ -192,6 +197,14 @@ class Boxes:
     def contains(self, points: np.ndarray) -> np.ndarray:
         """(N, M) whether each box holds each of the points (M, 3)."""
         return (np.abs((points - self.centers[:, None]) @ self.rotations) <= self.sizes[:, None] / 2).all(axis=-1)
+
+    def unmeasured(self, keep: ArrayLike = False) -> "Boxes":
+        """As annotations of a new sample: without tokens, and but for those to `keep`, without points or visibility."""
+        notes, blank, lost = self.notes.copy(), blank_notes(1), ~np.broadcast_to(keep, len(self)).astype(bool)
+        notes["token"] = ""
+        for name in ("visibility", "lidar_points", "radar_points"):
+            notes[name][lost] = blank[name]
+        return replace(self, notes=notes)
 
     def transformed(self, new_from_ego: np.ndarray) -> "Boxes":
         """The same boxes, described in another frame."""

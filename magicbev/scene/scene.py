@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -15,6 +15,7 @@ from magicbev.errors import InputError
 from magicbev.scene import frames
 from magicbev.scene.bev_map import BevMap
 from magicbev.scene.boxes import Boxes
+from magicbev.scene.edits import Edits
 from magicbev.scene.rig import Rig
 from magicbev.scene.schema import MapSpec, SceneSpec
 from magicbev.storage import read_typed, validate
@@ -61,7 +62,7 @@ class Pictures(Recording):
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
+class Scene(Edits):
     """One immutable moment. `prompt`, `bev_map`, `boxes` and `rig` take whatever the pipeline takes."""
 
     prompt: str = ""
@@ -102,6 +103,20 @@ class Scene:
         """The rig with each camera where it was when it fired. Project with this one."""
         return self.rig.exposed(self.world_from_ego, self.world_from_exposures)
 
+    def with_images(self, images: Sequence[Image.Image]) -> "Scene":
+        """With a pipeline's images as its own. The rig is brought to their size, as the pipeline cut it."""
+        if len(images) != len(self.rig):
+            raise InputError(f"The scene has {len(self.rig)} cameras, and there are {len(images)} images.")
+        sizes = [[image.height, image.width] for image in images]
+        rig = self.rig if sizes == self.rig.image_sizes.tolist() else self.rig.cropped((sizes[0][0], sizes[0][1]))
+        return replace(self, rig=rig, recording=Pictures(images, self.recording))
+
+    def doubts(self) -> list[str]:
+        """A sentence for each box that no camera sees, that overlaps another, or that floats."""
+        from magicbev.scene.doubts import doubts
+
+        return doubts(self)
+
     def images(self, least: Sequence[tuple[int, int]] | None = None) -> list[Image.Image]:
         """What each camera recorded, for a scene from a dataset or the simulator. See `Recording.reduced_images`."""
         if self.recording is None:
@@ -110,17 +125,20 @@ class Scene:
 
     @classmethod
     def from_file(cls, path: str | Path) -> "Scene":
-        """Read a YAML or JSON scene file."""
-        path = Path(path)
-        content = read_typed(path)
-        if not isinstance(content, dict):
-            raise InputError(f"{path} is not a scene file. It should hold the keys prompt and boxes.")
-        spec = validate(SceneSpec, content, path)
-        try:
-            rig = Rig.from_cameras(spec.rig) if spec.rig else Rig.nuscenes()
-            return cls(spec.prompt, _load_map(spec.map, path.parent), Boxes.from_list(spec.boxes), rig)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        """Read a YAML or JSON scene file. If things move in it, this is its first moment."""
+        return _read(Path(path))[0]
+
+
+def _read(path: Path) -> tuple[Scene, SceneSpec]:
+    content = read_typed(path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is not a scene file. It should hold the keys prompt and boxes.")
+    spec = validate(SceneSpec, content, path)
+    try:
+        rig = Rig.from_cameras(spec.rig) if spec.rig else Rig.nuscenes()
+        return Scene(spec.prompt, _load_map(spec.map, path.parent), Boxes.from_list(spec.boxes), rig), spec
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _load_map(spec: MapSpec | None, folder: Path) -> Any:
@@ -149,6 +167,24 @@ class Clip:
 
     def __getitem__(self, index: int) -> Scene:
         return self.frames[index]
+
+    @property
+    def interval(self) -> float:
+        """The mean seconds from one frame to the next; NaN for a single frame."""
+        return (self[-1].timestamp - self[0].timestamp) / 1e6 / (len(self) - 1) if len(self) > 1 else np.nan
+
+    @classmethod
+    def from_file(cls, path: str | Path, frame_rate: float = 2.0) -> "Clip":
+        """Read a scene file, and let its boxes and the ego car move as it says."""
+        from magicbev.scene.motion import animated
+
+        return animated(*_read(Path(path)), Path(path).stem, frame_rate)
+
+    def at_rate(self, frame_rate: float) -> "Clip":
+        """With layouts interpolated to so many frames a second. Those between the old frames have no recording."""
+        from magicbev.scene.motion import interpolated
+
+        return interpolated(self, frame_rate)
 
     def index_at(self, timestamp: float) -> int | None:
         """Which frame has this timestamp, if any."""

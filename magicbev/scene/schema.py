@@ -1,6 +1,7 @@
 """What people may type for a box, a map, a rig or a scene: the scene file format."""
 
 import math
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,8 +17,38 @@ Vector = tuple[Metres, Metres, Metres]
 Points = list[tuple[float, float]]
 
 
-class BoxSpec(Spec):
-    """One box. Without a size it has its class's; without a z it stands on the ground."""
+MAX_SECONDS = 600
+Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
+Speed = Annotated[float, Field(ge=-100, le=100)]
+
+
+class MotionSpec(Spec):
+    """How a box or the ego car moves over the ground, in the ego frame of time zero."""
+
+    velocity: Annotated[Speed | tuple[Speed, Speed] | None, BeforeValidator(to_numpy)] = None
+    """Metres a second: along its heading, or along x and y."""
+    waypoints: list[tuple[Seconds, Metres, Metres]] = Field(default_factory=list)
+    """Rows of time, x and y, which it passes on a smooth path, facing the way it goes."""
+
+    @model_validator(mode="after")
+    def _one_motion(self) -> Self:
+        if self.velocity is not None and self.waypoints:
+            raise ValueError("give velocity or waypoints, not both")
+        if any(later[0] <= earlier[0] for earlier, later in pairwise(self.waypoints)):
+            raise ValueError("a waypoint is [seconds, x, y], and their times must rise")
+        return self
+
+    def velocity_at(self, yaw: float) -> tuple[float, float]:
+        """Along x and y, or NaN if none was given."""
+        speed = math.nan if self.velocity is None else self.velocity
+        return speed if isinstance(speed, tuple) else (speed * math.cos(yaw), speed * math.sin(yaw))
+
+
+class BoxSpec(MotionSpec):
+    """One box. Without a size it has its class's; without a z it stands on the ground.
+
+    Without a yaw it faces the way it moves.
+    """
 
     label: Annotated[int, BeforeValidator(class_id)]
     center: Annotated[list[Metres], Field(min_length=2, max_length=3), BeforeValidator(to_numpy)]
@@ -33,11 +64,15 @@ class BoxSpec(Spec):
             raise ValueError(f"yaw is in radians, and {self.yaw:g} is more than a full turn. For degrees use yaw_deg")
         return self
 
-    def resolved(self) -> tuple[list[float], Vector, float, int]:
-        """Centre, size, yaw and class, with the defaults filled in."""
-        size = self.size or DEFAULT_SIZES[self.label]
-        yaw = math.radians(self.yaw_deg or 0) if self.yaw is None else self.yaw
-        return [*self.center, size[2] / 2][:3], size, yaw, self.label
+    def resolved(self) -> tuple[list[float], Vector, float, int, tuple[float, float]]:
+        """Centre, size, yaw, class and velocity, with the defaults filled in."""
+        size, way = self.size or DEFAULT_SIZES[self.label], self.velocity
+        if self.waypoints:
+            ways = ((x - self.center[0], y - self.center[1]) for _, x, y in self.waypoints)
+            way = next((each for each in ways if any(each)), None)
+        facing = math.atan2(way[1], way[0]) if isinstance(way, tuple) else 0.0
+        yaw = self.yaw if self.yaw is not None else facing if self.yaw_deg is None else math.radians(self.yaw_deg)
+        return [*self.center, size[2] / 2][:3], size, yaw, self.label, self.velocity_at(yaw)
 
 
 class MapSpec(Spec):
@@ -82,3 +117,11 @@ class SceneSpec(Spec):
     boxes: list[BoxSpec] = Field(default_factory=list)
     map: MapSpec | None = None
     rig: Annotated[list[CameraSpec] | None, BeforeValidator(lambda rig: None if rig == "nuscenes" else rig)] = None
+    ego: MotionSpec = MotionSpec()
+    duration: Seconds | None = None
+
+    @property
+    def seconds(self) -> float:
+        """How long it lasts as a clip: `duration`, or until the last waypoint, or else 2 s."""
+        ends = [motion.waypoints[-1][0] for motion in (self.ego, *self.boxes) if motion.waypoints]
+        return self.duration or max(ends, default=2.0)

@@ -60,6 +60,13 @@ def count_points(boxes: Boxes, points: np.ndarray) -> np.ndarray:
     return np.array(counts, dtype=int)
 
 
+def observed(scene: Scene) -> Scene:
+    """A simulator's scene with its boxes `measured` past its buildings, as a dataset's already are."""
+    if scene.recording is None or (scene.boxes.notes["lidar_points"] != UNMEASURED).all():
+        return scene
+    return replace(scene, boxes=measured(scene, scene.recording.lidar()))
+
+
 def measured(scene: Scene, lidar: np.ndarray | None) -> Boxes:
     """The scene's boxes, with a point count and a visibility level for those that have none.
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from magicbev.data.sources import Source
 from magicbev.errors import InputError
+from magicbev.metrics import temporal
 from magicbev.metrics.consistency import overlap_errors
 from magicbev.metrics.detection import Labels
 from magicbev.metrics.frechet import Extractor
@@ -34,6 +35,7 @@ class Evidence:
     predictions: dict[str, list[Prediction]] = field(default_factory=dict)
     had_history: list[bool] = field(default_factory=list)
     overlaps: dict[str, np.ndarray] = field(default_factory=dict)
+    motion: dict[str, np.ndarray] = field(default_factory=dict)
     features: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)
 
 
@@ -46,6 +48,10 @@ class Examiner:
         self.data, self.judges, self.extractors = data, judges, extractors
         self.looks = bool(judges or extractors)
         self._references = None if reference is None else {clip.name: clip for clip in reference.clips}
+        self.given = self._marked("given")
+        """Samples that a video started from. They were not generated, so they serve only as history."""
+        self.interpolated = self._marked("interpolated") if reference else set()
+        """Samples between the reference's, which are left out so that both sets show the same moments."""
 
     def reference_of(self, clip: Clip, scene: Scene) -> Scene | None:
         """The reference's scene of the same moment."""
@@ -62,10 +68,13 @@ class Examiner:
     def examine(self, number: int) -> list[Evidence]:
         """The evidence of one clip."""
         clip, results = self.data.clips[number], []
+        interval = clip.interval
         followers: dict[str, list[Follower]] = {}
+        latest: dict[str, tuple[float, temporal.Seen]] = {}
         for frame, scene in enumerate(clip.frames):
-            if scene.recording and scene.recording.occluders() is not None:  # what buildings hide cannot be found
-                scene = replace(scene, boxes=sensing.measured(scene, scene.recording.lidar()))
+            if scene.token in self.interpolated:
+                continue
+            scene = sensing.observed(scene)  # what buildings hide cannot be found
             labels = Labels(scene.boxes, scene.ignored, scene.world_from_ego)
             evidence = Evidence(number, frame, scene.token, conditions(scene.prompt), labels, None)
             for name, shown in self._image_sets(clip, scene).items():
@@ -73,16 +82,26 @@ class Examiner:
                 evidence.predictions[name] = [follower.predict(shown) for follower in own]
                 if name == OWN:
                     evidence.had_history.extend(follower.had_history for follower in own)
-                if name != REDUCED:
-                    # Both sets take one path: cut to what the generator drew, at its size.
-                    images, cameras = self._drawn_part(shown), shown.cameras
-                    cameras = cameras.cropped(*self.data.drawn) if self.data.drawn else cameras
-                    evidence.overlaps[name] = overlap_errors(images, cameras)
-                    evidence.features[name] = {kind: extract(images) for kind, extract in self.extractors.items()}
+                if name == REDUCED:
+                    continue
+                # Both sets take one path: cut to what the generator drew, at its size.
+                images, cameras = self._drawn_part(shown), shown.cameras
+                cameras = cameras.cropped(*self.data.drawn) if self.data.drawn else cameras
+                evidence.overlaps[name] = overlap_errors(images, cameras)
+                evidence.features[name] = {kind: extract(images) for kind, extract in self.extractors.items()}
+                if interval <= temporal.MAX_INTERVAL:
+                    seen = temporal.Seen.of(images, scene, cameras)
+                    if name in latest and scene.timestamp - latest[name][0] <= 1e6 * temporal.MAX_INTERVAL:
+                        evidence.motion[name] = temporal.motion_errors(latest[name][1], seen)
+                    latest[name] = scene.timestamp, seen
             if any(prediction.segmentation for prediction in evidence.predictions.get(OWN, ())):
                 evidence = replace(evidence, masks=true_segmentation(scene))
-            results.append(evidence)
+            if scene.token not in self.given:
+                results.append(evidence)
         return results
+
+    def _marked(self, note: str) -> set[str]:
+        return {sample["token"] for sample in self.data.record.get("samples", ()) if sample.get(note)}
 
     def _image_sets(self, clip: Clip, scene: Scene) -> dict[str, Scene]:
         if not self.looks:

@@ -1,20 +1,22 @@
 """Generate a dataset from a source's layouts."""
 
-from dataclasses import replace
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from magicbev.data.nuscenes import DatasetWriter
-from magicbev.data.sources import open_source
+from magicbev.data.sources import Source, open_source
 from magicbev.errors import InputError
 from magicbev.generator.conventions import is_like_nuscenes
 from magicbev.generator.pipeline import MagicBEVPipeline
+from magicbev.generator.video import MagicBEVVideoPipeline
 from magicbev.scene import Scene
 from magicbev.storage import digest
-from magicbev.viz import overview
+from magicbev.workflows.exporting import Export
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -31,6 +33,9 @@ def generate(
     guidance: float | None = None,
     native_size: bool = False,
     batch_size: int = 1,
+    video: bool = False,
+    frame_rate: float | None = None,
+    keep_first: bool = False,
     **loading: Any,
 ) -> Path:
     """Draw every layout of `source`, and write a nuScenes-format dataset to `out`. Run again, it resumes.
@@ -41,27 +46,31 @@ def generate(
         every: only every so many frames of each clip.
         limit: only the first so many samples.
         native_size: write a dataset source's images as the model drew them, not at the source's size.
-        loading: arguments of `MagicBEVPipeline.from_pretrained`.
+        video: draw each clip's frames as one world, and write an MP4 of each.
+        frame_rate: of the video. By default the one that the weights were trained at, or else the source's.
+        keep_first: start each clip of the video from the source's own images.
+        loading: arguments of the pipeline's `from_pretrained`.
     """
     out = Path(out)
     DatasetWriter.check(out)
     if batch_size < 1 or not 0 <= seed < 2**63:
         raise InputError("The batch size must be at least 1, and the seed from 0 to 2**63 - 1.")
-    layouts = open_source(source, split).thinned(every).limited(limit)
-    if model is None and layouts.imagery == "real":
-        raise InputError(
-            f"{source} is a real dataset, so say which model draws it: --model flymin/MagicDrive-424x800-450ep for "
-            "photoreal images, or --model builtin for the simulator's look."
-        )
-    pipe = (
-        model
-        if isinstance(model, MagicBEVPipeline)
-        else MagicBEVPipeline.from_pretrained(model or "builtin", **loading)
-    )
-    info, full_size = pipe.info, layouts.dataset is not None and not native_size
-    if info.rigs == "nuscenes":
-        for clip in layouts.clips:
-            _require_nuscenes_rig(clip[0], clip.name)
+    if not video and (frame_rate is not None or keep_first):
+        raise InputError("--frame-rate and --keep-first are for video. Add --video.")
+    layouts = open_source(source, split).thinned(every)
+    pipe = _pipeline(model, layouts, video, loading)
+    info = pipe.info
+    if keep_first and layouts.imagery != info.imagery:
+        raise InputError(f"--keep-first needs a source with {info.imagery} images, which is what the model draws.")
+    if video:
+        frame_rate = info.video.frame_rate if frame_rate is None and info.video else frame_rate
+        layouts = layouts.in_motion(frame_rate)
+    layouts = layouts.limited(limit)
+    for clip in layouts.clips if info.rigs == "nuscenes" else ():
+        _require_nuscenes_rig(clip[0], clip.name)
+    for doubt in layouts.clips[0][0].doubts() if layouts.imagery is None else ():
+        logger.warning(doubt)
+
     job = {
         "model": pipe.config.get("_name_or_path", "unnamed"),
         "weights": _fingerprint(pipe),
@@ -79,39 +88,28 @@ def generate(
         "steps": info.num_inference_steps if steps is None else steps,
         "guidance": info.guidance_scale if guidance is None else guidance,
         "scheduler": type(pipe.scheduler).__name__,
-        "source_size": full_size,
+        "source_size": layouts.dataset is not None and not native_size,
     }
+    if isinstance(pipe, MagicBEVVideoPipeline):
+        job["video"] = pipe.video_settings().model_dump() | {"frame_rate": frame_rate, "keep_first": keep_first}
     with DatasetWriter(out, layouts.clips, job, layouts.dataset) as writer:
-        pending, total = writer.pending(), sum(map(len, layouts.clips))
-        pipe.set_progress_bar_config(leave=False, desc="Denoising")
-        with tqdm(desc="Generating", total=total, initial=total - len(pending), unit="sample") as bar:
-            for start in range(0, len(pending), batch_size):
-                keys = pending[start : start + batch_size]
-                scenes = [layouts.clips[clip][frame] for clip, frame in keys]
-                scenes = scenes if prompt is None else [replace(scene, prompt=prompt) for scene in scenes]
-                # A sample's seed depends on neither its batch nor its place in the job.
-                seeds = [int(digest(seed, scene.token)[:12], 16) if scene.token else seed for scene in scenes]
-                generators = [torch.Generator().manual_seed(each) for each in seeds]
-                drawn: Any = pipe(
-                    scene=scenes, generator=generators, num_inference_steps=steps, guidance_scale=guidance
-                )
-                for key, scene, own_seed, images, text in zip(
-                    keys, scenes, seeds, drawn.images, drawn.prompts, strict=True
-                ):
-                    details = {"model": job["model"], "seed": own_seed, "prompt": text}
-                    if key == (0, 0):
-                        overview(scene, images, keep_width=info.keep_width).save(out / "preview.png")
-                    if full_size:
-                        crops = scene.rig.crops(info.image_size, info.keep_width)
-                        images = [crop.undo(image) for crop, image in zip(crops, images, strict=True)]
-                        details["valid_regions"] = dict(
-                            zip(scene.rig.names, (c.valid_region for c in crops), strict=True)
-                        )
-                    else:
-                        scene = replace(scene, rig=scene.rig.cropped(info.image_size, info.keep_width))
-                    writer.add(key, scene, images, details)
-                    bar.update()
+        export = Export(pipe, writer)
+        export.clips() if video else export.samples(batch_size)
     return out
+
+
+def _pipeline(model: Any, layouts: Source, video: bool, loading: dict[str, Any]) -> MagicBEVPipeline:
+    if model is None and layouts.imagery == "real":
+        raise InputError(
+            f"{layouts.name} is a real dataset, so say which model draws it: --model flymin/MagicDrive-424x800-450ep "
+            "for photoreal images, or --model builtin for the simulator's look."
+        )
+    kind = MagicBEVVideoPipeline if video else MagicBEVPipeline
+    if not isinstance(model, MagicBEVPipeline):
+        return kind.from_pretrained(model or "builtin", **loading)
+    if model.draws_video != video:
+        raise InputError(f"With video={video}, the pipeline must be a {kind.__name__}.")
+    return model
 
 
 def _require_nuscenes_rig(scene: Scene, name: str) -> None:

@@ -32,7 +32,7 @@ class Judge:
         name, _, weights = choice.partition("=")
         if name in BUNDLED and not weights and imagery != "simulator":
             raise InputError(
-                "Built-in weights are for only the simulator's imagery, and their score of real or photoreal images "
+                "The built-in weights know only the simulator's imagery, and their score of real or photoreal images "
                 f"would mean nothing. Pass {BUNDLED[name].published}"
             )
         label = weights or ("builtin" if name in BUNDLED else "none")

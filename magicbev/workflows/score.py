@@ -16,7 +16,7 @@ from magicbev.data.sources import Source, open_source
 from magicbev.errors import InputError, require_extra
 from magicbev.heads import Head
 from magicbev.hub import weights_digest
-from magicbev.metrics import frechet
+from magicbev.metrics import frechet, temporal
 from magicbev.metrics.consistency import consistency
 from magicbev.metrics.submission import Submission, write_submission
 from magicbev.storage import atomic, require_empty, write_json
@@ -76,6 +76,8 @@ def score(
     frames = sorted(
         gather_object([each for clip in clips for each in examiner.examine(clip)]), key=lambda e: (e.clip, e.frame)
     )
+    if not frames:
+        raise InputError(f"Every sample of {source.name} was given or interpolated, so there is nothing to score.")
 
     judged, protocol_heads = {}, {}
     for index, judge in enumerate(judges):
@@ -112,6 +114,7 @@ def score(
                 },
                 "clips": len(source.clips),
                 "samples": len(frames),
+                "left_out": {"given": len(examiner.given), "interpolated": len(examiner.interpolated)},
                 "heads": protocol_heads,
                 "intervals": "95%, from 200 resamplings of the clips",
                 "versions": {
@@ -164,7 +167,7 @@ def _describe(judge: Judge, with_history: int, source: Source) -> dict[str, Any]
     info = judge.head.info
     frames = "single frames"
     if info.frame_interval and not source.is_video:
-        frames = "single frames, here and on the reference, because these were generated independently"
+        frames = "single frames, here and on the reference, because these were generated independently, without --video"
     elif info.frame_interval:
         frames = f"{with_history} samples had a frame {info.frame_interval:g} s before them"
     described = {"weights": judge.weights, "sha256": weights_digest(judge.head)[:16], "imagery": info.imagery}
@@ -178,6 +181,10 @@ def _image_figures(frames: list[Any]) -> dict[str, Any]:
     figures = {
         "consistency": {name: consistency(np.array([frame.overlaps[name] for frame in frames])) for name in sets}
     }
+    for name in sets:
+        if errors := [frame.motion[name] for frame in frames if frame.motion]:
+            for figure, value in temporal.temporal_consistency(np.array(errors)).items():
+                figures.setdefault(figure, {})[name] = value
     for kind in frames[0].features[sets[0]]:
         features = [np.concatenate([frame.features[name][kind] for frame in frames]) for name in sets]
         figures[kind] = {"value": frechet.frechet_distance(*features), "images": len(features[0])}

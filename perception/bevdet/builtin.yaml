@@ -16,7 +16,7 @@ config:
   history: 1  # 0 for the single-frame model
   frame_blocks: 1
   encoder_widths: [64, 96, 128]
-  encoder_blocks: [2, 2, 2]
+  encoder_blocks: [1, 2, 2]
   decoder_widths: [80, 48]
   head_width: 40
   segmentation: true
@@ -26,7 +26,7 @@ config:
   segmentation_weight: 2.0
   augmentation: {image_scale: [0.96, 1.08], image_rotation_deg: 0.5, bev_rotation_deg: 15}
 class_balance: 0.3
-steps: 3000
+steps: 2500
 batch_size: 8
 optimizer: muon
 learning_rate: 3.0e-3

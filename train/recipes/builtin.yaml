@@ -27,8 +27,8 @@ scheduler:
 num_inference_steps: 10
 guidance_scale: 1.5
 given_timestep: 80
-scenes: 20000
-scenes_per_step: 1.5
+scenes: 4200
+scenes_per_step: 1.0
 reword_captions: true
 condition_dropout: 0.06
 layer_dropout: 0.04
@@ -38,9 +38,9 @@ noise_emphasis: 1.8
 min_snr: 4
 foreground_weight: 2.0
 steps: 7000
-batch_size: 32
+batch_size: 48
 optimizer: muon
-learning_rate: 2.0e-3
+learning_rate: 3.0e-3
 weight_decay: 0.03
 warmup_steps: 50
 decay_share: 0.6

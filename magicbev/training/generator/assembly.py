@@ -9,7 +9,7 @@ from torch import nn
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from magicbev.errors import InputError, require_extra
-from magicbev.generator import checkpoints, magicdrive
+from magicbev.generator import checkpoints, loading, magicdrive
 from magicbev.generator.attention import zeroed
 from magicbev.generator.checkpoints import build, extended
 from magicbev.generator.controlnet import BevControlNet
@@ -65,7 +65,8 @@ def _check(pipe: MagicBEVPipeline) -> None:
 
 
 def _from_checkpoint(recipe: GeneratorRecipe) -> MagicBEVPipeline:
-    pipe = MagicBEVPipeline.from_pretrained(str(recipe.start_from), device_map="cpu", base_model=recipe.base)
+    parts, _ = loading.load(str(recipe.start_from), recipe.video is not None, device_map="cpu", base_model=recipe.base)
+    pipe = MagicBEVPipeline(**parts)
     unet, controlnet = (extended(getattr(pipe, name), getattr(recipe, name), name) for name in ("unet", "controlnet"))
     scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **recipe.scheduler)
     pipe.register_modules(unet=unet, controlnet=controlnet, scheduler=scheduler)

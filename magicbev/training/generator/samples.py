@@ -17,7 +17,7 @@ from magicbev.generator import latents
 from magicbev.generator.layout import Layout, Slot
 from magicbev.generator.pipeline import MagicBEVPipeline
 from magicbev.hub import weights_digest
-from magicbev.scene import MAP_LAYERS
+from magicbev.scene import MAP_LAYERS, sensing
 from magicbev.training.cache import Cache
 from magicbev.training.frames import DatasetFrames, Frames, Key
 from magicbev.training.generator import captions, stored
@@ -97,7 +97,8 @@ class GeneratorSamples(Samples):
     def read(self, key: Key) -> dict[str, Tensor]:
         """A frame's packed layout, caption and pixels."""
         clip, recipe = self.frames.clips[key[0]], self._recipe
-        scene, before = clip[key[1]], clip[key[1] - 1] if key[1] and "motion" in self._format.inputs else None
+        scene = sensing.observed(clip[key[1]])
+        before = sensing.observed(clip[key[1] - 1]) if key[1] and "motion" in self._format.inputs else None
         crops = scene.rig.crops(self._info.image_size, self._info.keep_width)
         images = scene.images([crop.scaled for crop in crops] if recipe.reduced_decoding else None)
         caption = self._info.final_prompt(scene.prompt, scene.location)

@@ -29,8 +29,10 @@ def packed(scene: Scene, before: Scene | None, layout_format: LayoutFormat, fore
         tensors["projections"] = torch.cat(parts, dim=2)
     elif foreground:
         height, width = (side * PROJECTION_DETAIL for side in layout_format.latent_size)
-        rays = Rays.from_rig(layout_format.sight(scene).cameras, (height, width))
-        classes = project_boxes(scene.boxes, rays)[None, :, : len(CLASSES)]
+        sight = layout_format.sight(scene)
+        classes = project_boxes(sight.scene.boxes, Rays.from_rig(sight.cameras, (height, width)))[
+            None, :, : len(CLASSES)
+        ]
     if classes is not None:
         tensors["foreground"] = functional.max_pool2d(classes.amax(dim=2), PROJECTION_DETAIL) > 0
     return tensors

@@ -17,6 +17,7 @@ from magicbev.generator.conventions import is_like_nuscenes
 from magicbev.generator.keyframes import keyframe_table
 from magicbev.generator.layout import Layout
 from magicbev.generator.pipeline import MagicBEVPipeline
+from magicbev.generator.video import MagicBEVVideoPipeline
 from magicbev.training.frames import DatasetFrames, Frames, SimulatorFrames
 from magicbev.training.generator import stored
 from magicbev.training.generator.assembly import assemble
@@ -86,7 +87,9 @@ class GeneratorTask(Task):
             merged.fuse_lora()
             merged.unload_lora()
         info = self.pipe.info.model_copy(update={"provenance": provenance})
-        MagicBEVPipeline(**parts, info=info.model_dump()).save_pretrained(folder)
+        (MagicBEVVideoPipeline if info.video else MagicBEVPipeline)(**parts, info=info.model_dump()).save_pretrained(
+            folder
+        )
 
     def picture(self) -> Image.Image:
         scene = (self.samples.frames.clips if self.recipe.data else simulator.held_out(1))[0][0]
