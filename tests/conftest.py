@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,18 @@ def tiny_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     tiny.pipeline().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def fake_hub(tmp_path, monkeypatch):
+    """A folder that stands in for the hub."""
+    home = tmp_path / "hub"
+    monkeypatch.setattr("huggingface_hub.create_repo", lambda repo_id, **_: type("Repo", (), {"repo_id": repo_id}))
+    monkeypatch.setattr(
+        "huggingface_hub.upload_folder", lambda repo_id, folder_path, **_: shutil.copytree(folder_path, home / repo_id)
+    )
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo_id, **_: home / repo_id)
+    return home
 
 
 @pytest.fixture

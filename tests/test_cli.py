@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -37,6 +38,13 @@ def test_the_demo_needs_neither_the_hub_nor_the_devkit(tmp_path):
     assert "Denoising: 100%" in done.stderr and str(tmp_path / "demo-boxes.png") in done.stdout
     plain, boxed = (np.array(Image.open(tmp_path / name)) for name in ("demo.png", "demo-boxes.png"))
     assert plain.shape == boxed.shape and 0 < (plain != boxed).mean() < 0.1
+    assert "install the extra" in done.stderr and not (tmp_path / "report.html").exists()
+
+
+def test_the_demo_ends_with_a_report_and_can_be_run_again(tmp_path, capsys):
+    (tmp_path / "report.html").write_text("old")
+    assert run("demo", "--out", tmp_path) == 0 and capsys.readouterr().out.endswith(f"{tmp_path / 'report.html'}\n")
+    assert "mAP" in (tmp_path / "report.html").read_text() and len(list(tmp_path.iterdir())) == 3
 
 
 def test_simulate_then_generate_then_convert(tiny_model, tmp_path):
@@ -70,9 +78,10 @@ def test_a_mistake_is_one_line_and_leaves_nothing(tmp_path, content, options, me
 @pytest.mark.parametrize("program", sorted(ROOT.glob("pipelines/*.py")), ids=lambda path: path.name)
 def test_example_programs_write_pictures(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [str(program)])
+    monkeypatch.setattr(sys, "argv", [str(program), *["2"] * (program.stem == "video")])
     runpy.run_path(str(program), run_name="__main__")
     pictures = [np.array(Image.open(path)) for path in tmp_path.rglob("*.png")]
+    pictures += [f.to_ndarray() for path in tmp_path.rglob("*.mp4") for f in av.open(path).decode(video=0)]
     assert pictures and all(picture.std() > 10 for picture in pictures)
 
 

@@ -186,13 +186,7 @@ def test_imagenet_backbones(backbone, neck, scenes, monkeypatch):
     assert head.see([Observation.of(scenes[0])])[0].features.shape == (6, 16, 3, 5)
 
 
-def test_a_hub_round_trip(tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.create_repo", lambda repo_id, **_: type("Repo", (), {"repo_id": repo_id}))
-    monkeypatch.setattr(
-        "huggingface_hub.upload_folder",
-        lambda repo_id, folder_path, **_: shutil.copytree(folder_path, tmp_path / repo_id),
-    )
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo_id, **_: tmp_path / repo_id)
+def test_a_hub_round_trip(fake_hub):
     head = BEVDet(**SMALL)
     head.push_to_hub("me/head")
     torch.testing.assert_close(load_head("bevdet", "me/head").state_dict(), head.state_dict())

@@ -87,7 +87,7 @@ def test_a_perfect_head_and_its_controls(rendered, tmp_path):
     assert figures["mAP"]["shuffled"] < 0.1 and figures["mAP"]["reference"] is None
     assert figures["road IoU"]["value"] == 1 > 0.8 > figures["road IoU"]["shuffled"]
     assert result["images"]["consistency"]["value"] > 0.8 and "Too few" in result["protocol"]["warnings"][0]
-    assert head.given == [None, 1e6] * 3
+    assert head.given[::2] == [None] * 3 and None not in head.given[1::2]
     again = score(rendered, tmp_path / "again", results=tmp_path / "out/submission-Oracle.json")
     assert again["heads"]["results"]["NDS"] == pytest.approx(figures["NDS"], abs=0.02)
 

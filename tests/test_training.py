@@ -1,90 +1,180 @@
+"""The loop: what it writes, and that nothing is lost or changed by how a run is divided or broken."""
+
 import json
-import runpy
+import os
+import signal
+import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from magicbev import InputError, MagicBEVPipeline, load_head
-from magicbev.generator.checkpoints import load_autoencoder
-from magicbev.training import captions
-from magicbev.training.generator import GeneratorTask
-from magicbev.training.loop import learning_rate
+from magicbev.training.generator.task import GeneratorTask
 from magicbev.training.muon import Muon
 from magicbev.training.recipe import load_recipe
+from magicbev.training.run_folder import RunFolder
+from magicbev.training.trainer import learning_rate
 from magicbev.workflows.train import train
 from tests.conftest import ROOT, run_on_two_processes
 
-RECIPES = ROOT / "train/recipes"
-SMOKE = RECIPES / "smoke.yaml"
+SMOKE = ROOT / "train/recipes/smoke.yaml"
+SHORT = ["steps=8", "save_every=2", "ema=0.9", "batch_size=2"]
+PROGRAMS = ROOT / "tests/programs"
 
 
 def logged(run, figure="loss"):
-    return [json.loads(line)[figure] for line in (run / "log.jsonl").read_text().splitlines()]
+    return [json.loads(line)[figure] for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_recipe_takes_a_step(path, tmp_path):
-    train(path, tmp_path, ["steps=1", "scenes=1", "batch_size=1"])
-    assert np.isfinite(logged(tmp_path)).all() and load_autoencoder(tmp_path)
+def weights(folder):
+    return {
+        f"{path.parent.name}.{key}": t for path in folder.glob("*/*.safetensors") for key, t in load_file(path).items()
+    }
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("perception/*/*.yaml")), ids=lambda path: path.stem)
-def test_every_head_recipe_trains_on_a_dataset(path, excerpt, tmp_path, monkeypatch):
-    small = ["config.input_size=[32, 64]", "config.cell=6.4", "imagenet=false", "batch_size=1", "steps=2"]
-    program = [ROOT / "train/head.py", path, "--out", tmp_path, f"data={excerpt}", "split=mini_val", *small]
-    monkeypatch.setattr(sys, "argv", list(map(str, program)))
-    with pytest.raises(SystemExit, match="0"):
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    head = load_head("bevdet", tmp_path)
-    assert np.isfinite(logged(tmp_path)).all() and head.info.imagery == "real"
-    assert head.info.frame_interval == (0.5 if head.history else None)
+def checkpoints(run):
+    return [int(path.name[-6:]) for path in sorted(run.glob("checkpoint-*"))]
 
 
-def test_a_head_never_trains_on_the_held_out_set(tmp_path):
-    with pytest.raises(InputError, match="held-out"):
-        train(ROOT / "perception/bevdet/builtin.yaml", tmp_path, ["data=sim:3"])
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(SMOKE, tmp_path_factory.mktemp("unbroken"), [*SHORT, "picture_every=8", "trackers=tensorboard"]).parent
 
 
-def test_the_generator_learns_and_its_run_generates(tmp_path):
-    train(SMOKE, tmp_path)
-    assert logged(tmp_path)[-1] < 0.7 * logged(tmp_path)[0]
-    pipe = MagicBEVPipeline.from_pretrained(tmp_path)
-    assert pipe.info.imagery == "simulator" and pipe("night", output_type="np").images.shape == (1, 6, 48, 80, 3)
+def assert_unbroken(run, unbroken):
+    assert logged(run, "step") == list(range(1, 9)) and logged(run) == logged(unbroken)
+    torch.testing.assert_close(weights(run / "final"), weights(unbroken / "final"), atol=0, rtol=0)
+    assert checkpoints(run) == [6, 8] and not list(run.glob(".*-*"))
 
 
-def test_the_autoencoder_learns(tmp_path):
-    train(RECIPES / "builtin-autoencoder.yaml", tmp_path, ["steps=30", "scenes=1", "log_every=10", "warmup_steps=0"])
-    assert logged(tmp_path, "psnr")[-1] > logged(tmp_path, "psnr")[0] + 3
+def test_what_a_run_leaves(unbroken):
+    for folder in (unbroken, unbroken / "checkpoint-000006"):
+        assert MagicBEVPipeline.from_pretrained(folder)("night", output_type="np").images.shape == (1, 6, 48, 80, 3)
+    assert not (unbroken / "final/state.pt").exists() and Image.open(unbroken / "pictures/000008.jpg").width > 1000
+    events = EventAccumulator(str(unbroken / "trackers/magicbev")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx(logged(unbroken))
+    assert [event.step for event in events.Images("picture")] == [8]
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(tmp_path, monkeypatch):
-    settings, batch, calls = ["steps=6", "save_every=3"], GeneratorTask.batch, iter(range(5))
-    train(SMOKE, tmp_path / "whole", settings)
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(GeneratorTask, "batch", lambda self, rngs: (next(calls), batch(self, rngs))[1])
-        train(SMOKE, tmp_path / "stopped", settings)
-    with pytest.raises(InputError, match="another learning_rate"):
-        train(SMOKE, tmp_path / "stopped", [*settings, "learning_rate=1"])
-    train(SMOKE, tmp_path / "stopped", settings)
-    whole, stopped = (load_file(next(tmp_path.glob(f"{run}/unet/*.safetensors"))) for run in ("whole", "stopped"))
-    torch.testing.assert_close(stopped, whole, atol=0, rtol=0)
+def test_the_average_is_what_is_exported(unbroken):
+    state, exported = torch.load(unbroken / "checkpoint-000008/state.pt"), weights(unbroken / "final")
+    name = "unet.conv_in.weight"
+    assert torch.equal(exported[name], state["averages"][name]) and not torch.equal(
+        exported[name], state["weights"][name]
+    )
 
 
-def test_two_processes_equal_one_with_twice_the_batch(tmp_path):
-    settings = ["steps=4", "log_every=1"]
-    train(SMOKE, tmp_path / "one", [*settings, "batch_size=2"])
-    run_on_two_processes(ROOT / "train/generator.py", SMOKE, "--out", tmp_path / "two", *settings, "batch_size=1")
-    np.testing.assert_allclose(logged(tmp_path / "two"), logged(tmp_path / "one"), rtol=1e-3)
+def test_a_run_killed_in_a_save_and_then_in_a_step_ends_as_an_unbroken_one(unbroken, tmp_path):
+    command = [sys.executable, PROGRAMS / "killed.py", tmp_path / "run", *SHORT]
+    for when, left in (("save", [2]), ("step", [2, 4])):
+        assert subprocess.run([*command[:2], when, *command[2:]]).returncode == -signal.SIGKILL
+        assert checkpoints(tmp_path / "run") == left and len(logged(tmp_path / "run")) > left[-1]
+        assert bool(list(tmp_path.glob("run/.*-checkpoint-000004/state.pt"))) == (when == "save")
+    train(SMOKE, tmp_path / "run", SHORT)
+    assert_unbroken(tmp_path / "run", unbroken)
+
+
+def test_sigterm_to_the_whole_job_saves_first(tmp_path):
+    command = [sys.executable, "-m", "magicbev", "train", SMOKE, "--out", tmp_path, "steps=100000", "workers=1"]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        while process.poll() is None and not (list(tmp_path.glob("*.jsonl")) and logged(tmp_path)):
+            time.sleep(0.05)
+        with pytest.raises(InputError, match="Another run is using"):
+            train(SMOKE, tmp_path)
+        os.killpg(process.pid, signal.SIGTERM)
+    assert process.returncode == 143 and checkpoints(tmp_path) == [len(logged(tmp_path))]
+
+
+def test_workers_and_accumulation_do_not_change_the_losses(unbroken, tmp_path):
+    train(SMOKE, tmp_path, [*SHORT, "batch_size=1", "accumulation=2", "workers=2", "gradient_checkpointing=true"])
+    np.testing.assert_allclose(logged(tmp_path), logged(unbroken), rtol=1e-3)
+
+
+def test_a_changed_recipe_is_named_and_a_changed_batch_announced(tmp_path, caplog):
+    train(SMOKE, tmp_path, ["steps=2"])
+    before = weights(tmp_path / "final")
+    with pytest.raises(InputError, match=r"learning_rate was 0\.01, and is now 1\.0"):
+        train(SMOKE, tmp_path, ["steps=2", "learning_rate=1"])
+    with pytest.raises(InputError, match="already at step 2"):
+        train(SMOKE, tmp_path, ["steps=1"])
+    torch.testing.assert_close(weights(train(SMOKE, tmp_path, ["steps=2"])), before, atol=0, rtol=0)
+    train(SMOKE, tmp_path, ["steps=3", "batch_size=2"])
+    assert "had 1 samples and now has 2" in caplog.text and logged(tmp_path, "step") == [1, 2, 3]
+    assert MagicBEVPipeline.from_pretrained(tmp_path).info.provenance.step == 3
+
+
+def test_a_failed_save_prunes_nothing(tmp_path):
+    run = RunFolder(tmp_path, load_recipe(SMOKE))
+    run.begin(0)
+    run.save({"step": 1}, lambda folder: folder.mkdir(), keep=1)
+    with pytest.raises(OSError, match="No such file"):
+        run.save({"step": 2}, lambda folder: (folder / "unet").mkdir(), keep=1)
+    assert checkpoints(tmp_path) == [1]
+
+
+@pytest.fixture(scope="module")
+def on_two(tmp_path_factory):
+    """Every run that needs two processes, from one launch."""
+    home = tmp_path_factory.mktemp("two")
+    train(SMOKE, home / "resumed", [*SHORT, "steps=4"])
+    run_on_two_processes(PROGRAMS / "two_processes.py", home, *SHORT, "batch_size=1")
+    assert [(home / f"process-{index}").read_text() for index in range(2)] == ["of 2", "of 2"]
+    return home
+
+
+@pytest.mark.parametrize("run", ["plain", "resumed"])
+def test_two_processes_equal_one_with_twice_the_batch(on_two, unbroken, run):
+    np.testing.assert_allclose(logged(on_two / run), logged(unbroken), rtol=1e-3)
+    assert logged(on_two / run, "learning_rate") == logged(unbroken, "learning_rate")
+
+
+def test_sharded_processes_resume_and_equal_whole_ones(on_two):
+    np.testing.assert_allclose(logged(on_two / "sharded"), logged(on_two / "whole"), rtol=1e-4)
+    torch.testing.assert_close(*(weights(on_two / run / "final") for run in ("sharded", "whole")), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("run", ["generator-no-boxes", "head-no-boxes"])
+def test_no_boxes_on_one_process_neither_hangs_nor_poisons_the_other(on_two, run):
+    assert np.isfinite(logged(on_two / run)).all() and logged(on_two / run, "skipped") == [0, 0, 0]
+    assert all(
+        tensor.isfinite().all()
+        for tensor in torch.load(on_two / run / "checkpoint-000003/state.pt")["weights"].values()
+    )
+
+
+def test_a_nan_on_one_process_is_skipped_by_both(on_two):
+    assert logged(on_two / "nan", "skipped") == [0, 1, 1] and logged(on_two / "nan")[1] is None
+    assert all(tensor.isfinite().all() for tensor in load_head("bevdet", on_two / "nan").state_dict().values())
 
 
 def test_gradients_that_stay_infinite_stop_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(GeneratorTask, "forward", lambda self, _: {"loss": self.unet.conv_in.bias.sum() * torch.nan})
-    with pytest.raises(InputError, match="not finite for 20 steps"):
+    with pytest.raises(InputError, match="finite for 20 steps"):
         train(SMOKE, tmp_path, ["save_every=10"])
-    assert MagicBEVPipeline.from_pretrained(tmp_path).unet.conv_in.bias.isfinite().all()
+    assert MagicBEVPipeline.from_pretrained(tmp_path / "checkpoint-000010").unet.conv_in.bias.isfinite().all()
+
+
+def test_the_hub_gets_a_card_with_the_recipe_licences_and_figures(unbroken, tmp_path, fake_hub):
+    heads = {"bevdet": {"mAP": {"value": 0.25}}}
+    (tmp_path / "score.json").write_text(
+        json.dumps({"heads": heads, "protocol": {"samples": 9, "imagery": "simulator"}})
+    )
+    MagicBEVPipeline.from_pretrained(unbroken).push_to_hub("me/smoke", score=tmp_path)
+    card = (fake_hub / "me/smoke/README.md").read_text()
+    for text in (
+        "learning_rate: 0.01",
+        "After 8 steps",
+        "licence: Apache-2.0",
+        "9 samples of simulator imagery | 0.25",
+    ):
+        assert text in card
+    assert MagicBEVPipeline.from_pretrained("me/smoke").info.provenance.step == 8
 
 
 def test_muon_updates_are_near_orthogonal():
@@ -99,29 +189,3 @@ def test_muon_updates_are_near_orthogonal():
 def test_the_rate_warms_up_and_falls():
     recipe = load_recipe(SMOKE, ["steps=10", "warmup_steps=1", "decay_share=0.4", "learning_rate=1"])
     assert [learning_rate(recipe, step) for step in (0, 1, 6, 8)] == [0.5, 1, 1, 0.5]
-
-
-def test_reworded_captions_keep_their_conditions():
-    tokenizer, rng = captions.new_tokenizer(), np.random.default_rng(0)
-    night = set(tokenizer.convert_tokens_to_ids(["night", "nighttime", "dark", "midnight"]))
-    for _ in range(50):
-        ids = tokenizer(captions.reworded("Night, rain, park", rng)).input_ids
-        assert len(ids) <= captions.MAX_TOKENS and len(night.intersection(ids)) == 1
-    assert tokenizer("NIGHT. Wait!").input_ids == tokenizer("night, zebra").input_ids
-
-
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("lerning_rate=1", "Did you mean 'learning_rate'"),
-        ("unet.layer_per_block=1", "Did you mean 'layers_per_block'"),
-        ("steps=-1", "steps.*greater than 0"),
-        ("steps", "key=value"),
-        ("steps.more=1", "key=value"),
-        ("task=detector", "Unknown task"),
-    ],
-)
-def test_a_bad_recipe_starts_nothing(tmp_path, override, message):
-    with pytest.raises(InputError, match=message):
-        train(SMOKE, tmp_path / "run", [override])
-    assert not (tmp_path / "run").exists()

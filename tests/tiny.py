@@ -4,7 +4,7 @@ import json
 import string
 
 import torch
-from diffusers import AutoencoderKL, UniPCMultistepScheduler
+from diffusers import AutoencoderKL, UNet2DConditionModel, UniPCMultistepScheduler
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
 from magicbev import MagicBEVPipeline
@@ -67,8 +67,10 @@ def pipeline(convention="ego", geometry=True, neighbours="add", **info):
     return pipe
 
 
-def write_base_model(folder, text_width):
-    """A small stand-in for Stable Diffusion 1.5's folder, less the UNet, which MagicDrive's checkpoints replace."""
+def write_base_model(folder, text_width, **unet):
+    """A stand-in for Stable Diffusion 1.5's folder. MagicDrive's checkpoints replace its UNet, so that is optional."""
+    if unet:
+        UNet2DConditionModel(cross_attention_dim=text_width, **unet).save_pretrained(folder / "unet")
     encoder, tokenizer = text_models(text_width)
     encoder.save_pretrained(folder / "text_encoder")
     tokenizer.save_pretrained(folder / "tokenizer")

@@ -172,6 +172,17 @@ def train(
     print(f"Wrote {model}")
 
 
+@app.command()
+def ingest(
+    manifest: Annotated[Path, Argument(help="A YAML or JSON list of cameras, classes and drives.")], out: Out
+) -> None:
+    """Turn your own images, calibration, poses and boxes into a dataset."""
+    from magicbev.workflows.ingest import ingest
+
+    ingest(manifest, out)
+    print(f"Wrote {out}. Check that the boxes fit in {out / 'preview.png'}")
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line. What the user can mend is one line, without a traceback."""
     log = logging.getLogger("magicbev")

@@ -51,7 +51,8 @@ class LayoutFormat:
         if "overlap" in self.inputs:
             layout = replace(layout, overlaps=links.overlap_links(sight)[None])
         if "motion" in self.inputs:
-            layout = replace(layout, motion=links.motion_links(sight, before and self.sight(before, device))[None])
+            earlier = None if before is None else self.sight(before, device)
+            layout = replace(layout, motion=links.motion_links(sight, earlier)[None])
         return layout
 
     def sight(self, scene: Scene, device: torch.device | str = "cpu") -> Sight:

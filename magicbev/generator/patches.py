@@ -22,7 +22,8 @@ def save(pipe: Any, folder: Path) -> None:
     }
     if any(hub.weights_digest(base[name]) != hub.weights_digest(getattr(pipe, name)) for name in base.keys() - _PARTS):
         raise InputError("A patch needs the built-in model's autoencoder and text encoder, unchanged.")
-    weights, configs = {}, {}
+    weights: dict[str, torch.Tensor] = {}
+    configs = {}
     for name in _PARTS:
         model, before = getattr(pipe, name), base[name].state_dict()
         configs[name] = {key: value for key, value in model.config.items() if not key.startswith("_")}

@@ -188,7 +188,7 @@ class MagicBEVPipeline(DiffusionPipeline):
     def encode(self, images: Sequence[Image.Image]) -> Tensor:
         """Latents (V, C, h, w) of one scene's images, which are first cut as the model's are."""
         crops = (Crop((image.height, image.width), self.info.image_size, self.info.keep_width) for image in images)
-        pixels = np.stack([crop.apply(image.convert("RGB")) for crop, image in zip(crops, images, strict=True)])
+        pixels = np.array([crop.apply(image.convert("RGB")) for crop, image in zip(crops, images, strict=True)])
         return codec.encode_pixels(self.vae, torch.from_numpy(pixels).to(self._execution_device))
 
     @torch.no_grad()
@@ -333,7 +333,7 @@ class MagicBEVPipeline(DiffusionPipeline):
         cells = editing.touched_cells(scene, edited, scene.cameras.cropped(size, keep), self.latent_size, margin)
         if not cells.any():
             return MagicBEVOutput([images], [self.info.final_prompt(edited.prompt, edited.location)])
-        known = {"given_latents": self.encode(images)[None], "given_views": ~cells[None]}
+        known: dict[str, Any] = {"given_latents": self.encode(images)[None], "given_views": ~cells[None]}
         drawn: Any = MagicBEVPipeline.__call__(self, scene=edited, **known, **options)
         views = zip(images, drawn.images[0], cells, scene.rig.crops(size, keep), strict=True)
         return MagicBEVOutput([[editing.pasted(*view) for view in views]], drawn.prompts)

@@ -29,7 +29,7 @@ class Seen:
     @classmethod
     def of(cls, images: Sequence[Image.Image], scene: Scene, cameras: Rig) -> "Seen":
         """`cameras` must describe the images."""
-        views = np.stack([image.convert("RGB").resize(_SIZE[::-1], Image.Resampling.BOX) for image in images])
+        views = np.array([image.convert("RGB").resize(_SIZE[::-1], Image.Resampling.BOX) for image in images])
         shown = Scene(
             bev_map=scene.bev_map, boxes=scene.boxes[~scene.boxes.hidden], world_from_ego=scene.world_from_ego
         )

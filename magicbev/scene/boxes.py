@@ -108,8 +108,10 @@ class Boxes:
         if hasattr(boxes, "shape") or (isinstance(boxes, list) and boxes and np.ndim(boxes[0]) == 1):
             raise InputError("A bare box array is ambiguous. Use Boxes.from_array(array, labels, convention=...).")
         specs = validate(list[BoxSpec], [] if boxes is None else boxes, "boxes")
-        columns: Any = list(zip(*(spec.resolved() for spec in specs), strict=True))
-        return cls(*columns[:4], velocities=columns[4]) if specs else cls()
+        if not specs:
+            return cls()
+        centers, sizes, yaws, labels, velocities = zip(*(spec.resolved() for spec in specs), strict=True)
+        return cls(centers, sizes, yaws, labels, velocities=velocities)
 
     @classmethod
     def from_array(

@@ -46,14 +46,15 @@ def _between(scenes: Sequence[Scene], steps: float, number: int) -> Scene:
     second = scenes[int(index) + 1]
     nearer, seconds = (first, second)[share > 0.5], (second.timestamp - first.timestamp) / 1e6
     world_from_ego = _mixed_poses(first.world_from_ego, second.world_from_ego, share)
-    boxes, ignored = (
-        _mixed_boxes(*(getattr(s, name).transformed(s.world_from_ego) for s in (first, second)), share, seconds)
-        for name in ("boxes", "ignored")
-    )
+
+    def mixed(own: Boxes, next_ones: Boxes) -> Boxes:
+        ends = own.transformed(first.world_from_ego), next_ones.transformed(second.world_from_ego)
+        return _mixed_boxes(*ends, share, seconds).transformed(np.linalg.inv(world_from_ego))
+
     return replace(
         nearer.seen_from(np.linalg.inv(nearer.world_from_ego) @ world_from_ego),
-        boxes=boxes.transformed(np.linalg.inv(world_from_ego)),
-        ignored=ignored.transformed(np.linalg.inv(world_from_ego)),
+        boxes=mixed(first.boxes, second.boxes),
+        ignored=mixed(first.ignored, second.ignored),
         timestamp=round(first.timestamp + 1e6 * share * seconds),
         token=first.token and digest(first.token, share),
     )

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
+from torch import nn
 from tqdm import tqdm
 
 from magicbev.cards import Provenance
@@ -27,6 +28,7 @@ from magicbev.training.trainer import Trainer, learning_rate
 logger = logging.getLogger(__name__)
 
 _MAX_SKIPS = 20  # in a row
+_PICTURE_OPTIONS = {"tensorboard": {"dataformats": "NHWC"}, "wandb": {}}
 _RECENT = 100  # steps whose mean loss goes into the model card
 
 
@@ -35,6 +37,8 @@ def fit(task: Task, recipe: Recipe, run: RunFolder, accelerator: Accelerator) ->
     state, is_main = run.latest_state(), accelerator.is_main_process
     first, skips = (state["step"], state["skipped"]) if state else (0, 0)
     batch = recipe.batch_size * recipe.accumulation * accelerator.num_processes
+    if not any(weight.requires_grad for weight in task.parameters()):
+        raise InputError("This recipe leaves no weights to train.")
     if first > recipe.steps:
         raise InputError(f"{run.path} is already at step {first}, past steps={recipe.steps}.")
     if state and is_main:
@@ -81,7 +85,8 @@ class _Output:
     """All that the main process writes. It exports from a plain copy of the task, whatever wraps or shards that."""
 
     def __init__(self, task: Task, recipe: Recipe, run: RunFolder, accelerator: Accelerator, step: int) -> None:
-        self._copy = copy.deepcopy(task, {id(task.samples): task.samples}).eval()
+        frozen = {id(each): nn.Parameter(each.data, False) for each in task.parameters() if not each.requires_grad}
+        self._copy = copy.deepcopy(task, {id(task.samples): task.samples, **frozen}).eval()  # these share their memory
         self._recipe, self._run, self._accelerator = recipe, run, accelerator
         self._losses: deque[float] = deque(maxlen=_RECENT)
         run.begin(step)
@@ -117,8 +122,8 @@ class _Output:
             with atomic(self._run.path / "pictures" / f"{step:06}.jpg") as aside:
                 image.save(aside, quality=92)
             for tracker in self._accelerator.trackers:
-                if hasattr(tracker, "log_images"):
-                    tracker.log_images({"picture": np.array(image)[None]}, step)
+                if tracker.name in _PICTURE_OPTIONS:
+                    tracker.log_images({"picture": np.array(image)[None]}, step, **_PICTURE_OPTIONS[tracker.name])
 
     def close(self) -> None:
         for tracker in self._accelerator.trackers:

@@ -63,7 +63,8 @@ class Trainer:
         if accelerator.scaler:
             accelerator.scaler.update()
         if self._buffers:  # running statistics change on the way forward, and must not keep a NaN
-            torch._foreach_copy_(*(self._buffers, self._sound_buffers)[:: 1 if skipped else -1])
+            target, source = (self._buffers, self._sound_buffers)[:: 1 if skipped else -1]
+            torch._foreach_copy_(target, source)
         if recipe.ema and not skipped:
             with torch.no_grad():
                 pull = 1 - min(recipe.ema, (1 + step) / (10 + step))
@@ -104,8 +105,6 @@ def learning_rate(recipe: Recipe, step: int) -> float:
 
 def _optimizers(task: Task, recipe: Recipe) -> list[torch.optim.Optimizer]:
     rest = {name: weight for name, weight in task.named_parameters() if weight.requires_grad}
-    if not rest:
-        raise InputError("This recipe leaves no weights to train.")
     settings: dict[str, Any] = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
     if recipe.optimizer == "adamw":
         return [torch.optim.AdamW(rest.values(), fused=True, **settings)]

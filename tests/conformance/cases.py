@@ -1,5 +1,6 @@
 """The originals' recorded outputs, and the pseudo-random weights they were computed on."""
 
+import gzip
 import json
 import runpy
 import shutil
@@ -38,6 +39,10 @@ class Cases:
         fixed = source / "fixed.safetensors"
         weights = state_dict(source / "manifest.tsv.gz", self.seed, fixed if fixed.exists() else None)
         torch.save(weights, target / "diffusion_pytorch_model.bin")
+
+    def manifest(self, source):
+        """The lines that list a model's tensors."""
+        return gzip.decompress((source / "manifest.tsv.gz").read_bytes()).decode().splitlines()[1:]
 
     def check(self, case, results):
         expected, outputs = load_file(self.folder / "expected.safetensors"), self.cases[case]["outputs"]

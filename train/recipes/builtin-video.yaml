@@ -14,8 +14,8 @@ trained:
   - unet.conv_out.*
 given_timestep: 80
 given_share: 0.85
-scenes: 10000
-scenes_per_step: 1.0
+scenes: 2400
+scenes_per_step: 1.2
 reword_captions: true
 condition_dropout: 0.06
 layer_dropout: 0.04
@@ -23,7 +23,7 @@ noise_emphasis: 1.8
 min_snr: 4
 foreground_weight: 2.0
 steps: 5000
-batch_size: 16
+batch_size: 24
 optimizer: muon
 learning_rate: 1.5e-3
 warmup_steps: 50

@@ -27,7 +27,7 @@ scheduler:
 num_inference_steps: 10
 guidance_scale: 1.5
 given_timestep: 80
-scenes: 4200
+scenes: 4500
 scenes_per_step: 1.0
 reword_captions: true
 condition_dropout: 0.06

@@ -49,10 +49,10 @@ class FileRecording(Recording):
     captures: dict[str, Capture]
 
     def images(self) -> list[Image.Image]:
-        return [_read_image(path) for path in self._image_paths()]
+        return [read_image(path) for path in self._image_paths()]
 
     def reduced_images(self, least: Sequence[tuple[int, int]]) -> list[Image.Image]:
-        return [_read_image(path, size) for path, size in zip(self._image_paths(), least, strict=True)]
+        return [read_image(path, size) for path, size in zip(self._image_paths(), least, strict=True)]
 
     def _image_paths(self) -> list[Path]:
         return [self.root / capture.filename for channel, capture in self.captures.items() if channel != LIDAR]
@@ -148,7 +148,8 @@ class Dataset:
         return Boxes(poses[:, :3, 3], rows["size"], angles[:, 0], labels, angles[:, 1:], velocities, notes)
 
 
-def _read_image(path: Path, least: tuple[int, int] | None = None) -> Image.Image:
+def read_image(path: Path, least: tuple[int, int] | None = None) -> Image.Image:
+    """An RGB image. A JPEG is decoded at a fraction of its size if that is no less than `least` (height, width)."""
     try:
         with Image.open(path) as image:
             if least:
@@ -156,7 +157,7 @@ def _read_image(path: Path, least: tuple[int, int] | None = None) -> Image.Image
             return image.convert("RGB")
     except OSError as error:
         cause = error.strerror or error
-        raise InputError(f"Cannot read the image {path}. Extract its samples/ folder again. ({cause})") from None
+        raise InputError(f"Cannot read the image {path}. Extract or copy it again. ({cause})") from None
 
 
 def _matrices(poses: np.ndarray) -> np.ndarray:

@@ -103,7 +103,7 @@ class GeneratorSamples(Samples):
         images = scene.images([crop.scaled for crop in crops] if recipe.reduced_decoding else None)
         caption = self._info.final_prompt(scene.prompt, scene.location)
         return stored.packed(scene, before, self._format, bool(recipe.foreground_weight)) | {
-            "images": torch.from_numpy(np.stack([crop.apply(each) for crop, each in zip(crops, images, strict=True)])),
+            "images": torch.from_numpy(np.array([crop.apply(each) for crop, each in zip(crops, images, strict=True)])),
             "caption": torch.tensor(list(caption.encode()), dtype=torch.uint8),
         }
 
