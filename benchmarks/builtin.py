@@ -1,4 +1,7 @@
-"""The simulator's speed, and the built-in generator on held-out layouts: python benchmarks/builtin.py [MODEL]"""
+"""The simulator's speed, and the built-in generator on held-out layouts.
+
+python benchmarks/builtin.py [speed] [autoencoder] [generator]
+"""
 
 import statistics
 import subprocess
@@ -9,11 +12,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from held_out import SOURCE, interval, redrawn, scored
 
 from magicbev import MagicBEVPipeline
 from magicbev.data import simulator
-from magicbev.generator import latents
 from magicbev.metrics.consistency import consistency, overlap_errors
+from magicbev.scene import sensing
 from magicbev.scene.raycast import Rays, Solids, cast
 
 
@@ -42,17 +46,24 @@ def speeds():
     print(f"magicbev demo: {statistics.median(command('demo') for _ in range(3)):.1f} s")
 
 
-@torch.no_grad()
-def autoencoder(pipe, scenes):
+def autoencoder(pipe):
+    clips = [replace(clip, frames=list(map(sensing.observed, clip.frames[::4]))) for clip in SOURCE.clips]
     whole, distant = [], []
-    for scene in scenes:
-        images = torch.tensor(np.array(scene.images())).permute(0, 3, 1, 2).to(pipe.device, pipe.vae.dtype) / 127.5 - 1
-        restored = latents.decode(pipe.vae, latents.encode(pipe.vae, images)).clamp(-1, 1)
-        errors = ((restored - images).float() / 2).square().mean(dim=1).cpu().numpy()
-        whole.append(errors.mean())
-        distant.append(errors[np.isin(owners(scene), np.flatnonzero(np.linalg.norm(scene.boxes.centers, axis=1) > 30))])
+
+    def restore(_, scenes):
+        for scene in scenes:
+            images = scene.images()
+            yield (restored := pipe.decode(pipe.encode(images)[None])[0])
+            errors = np.square((np.array(restored, np.float32) - np.array(images)) / 255).mean(axis=-1)
+            whole.append(errors.mean())
+            distant.append(
+                errors[np.isin(owners(scene), np.flatnonzero(np.linalg.norm(scene.boxes.centers, axis=1) > 30))]
+            )
+
+    figures = scored(redrawn(clips, restore))["heads"]["bevdet"]
     psnr = [-10 * np.log10(np.mean(errors)) for errors in (whole, np.concatenate(distant))]
     print(f"autoencoder: {psnr[0]:.1f} dB, and {psnr[1]:.1f} dB within boxes beyond 30 m")
+    print(f"its reconstructions: mAP {interval(figures['mAP'])}, road IoU {interval(figures['road IoU'])}")
 
 
 def generator(pipe, scenes):
@@ -77,9 +88,13 @@ def generator(pipe, scenes):
 
 
 if __name__ == "__main__":
-    speeds()
-    pipeline = MagicBEVPipeline.from_pretrained(sys.argv[1] if len(sys.argv) > 1 else "builtin")
+    pipeline = MagicBEVPipeline.from_pretrained("builtin")
     pipeline.set_progress_bar_config(disable=True)
-    middles = [clip[4] for clip in simulator.held_out()]
-    autoencoder(pipeline, middles)
-    generator(pipeline, middles[::8])
+    middles = [sensing.observed(clip[4]) for clip in SOURCE.clips[::8]]
+    parts = {
+        "speed": speeds,
+        "autoencoder": lambda: autoencoder(pipeline),
+        "generator": lambda: generator(pipeline, middles),
+    }
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -32,7 +32,9 @@ def video_pipeline(trained=False, causal=False, **info):
     parts = image.components
     if trained:
         parts["unet"] = tiny.randomized(extended(image.unet, {"temporal_frames": 3, "causal": causal}, "unet"))
-        parts["controlnet"] = tiny.randomized(extended(image.controlnet, {"motion_channels": [8]}, "controlnet"))
+        parts["controlnet"] = tiny.randomized(
+            extended(image.controlnet, {"motion_channels": [8], "overlap_channels": [8]}, "controlnet")
+        )
     video = {"window": 3, "keyframes": "previous_and_own"} if trained else None
     pipe = MagicBEVVideoPipeline(**parts, info=image.config["info"] | {"video": video})
     pipe.set_progress_bar_config(disable=True)
@@ -96,6 +98,18 @@ def test_a_long_clip_is_streamed_in_windows_that_go_on_from_each_other(scenes, i
     assert changed_frames(pipe, scenes, 2)[:5] == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("overlap", [1, 2])
+def test_held_frames_of_a_causal_model_are_run_once_with_the_same_result(scenes, overlap, monkeypatch):
+    pipe, sizes = video_pipeline(trained=True, causal=True, given_timestep=50), []
+    pipe.unet.register_forward_hook(lambda _, given, out: sizes.append(len(out) // 12))
+    options = {"overlap": overlap, "num_inference_steps": 3, "guess_mode": True}
+    once = draw(pipe, scenes[:4], **options)
+    assert sizes[-3:] == [3, 3 - overlap, 3 - overlap]
+    monkeypatch.setattr("magicbev.generator.denoiser.Past", lambda *_: None)
+    np.testing.assert_allclose(once, draw(pipe, scenes[:4], **options), atol=1e-4)
+    assert sizes[-3:] == [3, 3, 3]
+
+
 def test_a_clip_goes_on_from_its_first_frame(scenes):
     pipe, images = video_pipeline(trained=True), simulator.Drive(1).scene(0).images()
     first, other = (draw(pipe, scenes[:2], first_frame=each) for each in (images, images[::-1]))
@@ -140,11 +154,13 @@ def painted(sight):
 
 @pytest.mark.parametrize("back", [0, 1])
 def test_links_lead_to_the_same_point_in_other_views_and_the_frame_before(scenes, back):
-    before, now = (Sight(scene, scene.cameras, (112, 200)) for scene in scenes[2:4])
+    before, now = (Sight(scene.add_box("car", [15, 7.5]), scene.cameras, (112, 200)) for scene in scenes[2:4])
     pair = [links.motion_links(now, before) if back else links.overlap_links(now)] * 2
     places = torch.cat([painted(before), painted(now)], dim=1).float()
     grid = links.sampling_grid(torch.stack(pair)[:, :, :1], 2, back)
-    found = torch.nn.functional.grid_sample(places.flatten(1, 2)[None], grid, align_corners=False).view(places.shape)
+    found = torch.nn.functional.grid_sample(
+        places.flatten(1, 2)[None], grid.flatten(0, 1)[None], align_corners=False
+    ).view(places.shape)
     errors, linked = (found - places)[:, 6:].norm(dim=0), (pair[0][:, 0, ..., 2] >= 0) & (now.distance < 25)
     for region in (linked & (now.box < 0), linked & (now.box >= 0)):
         assert region.sum() > 100 and errors[region].quantile(0.4) < 0.05

@@ -1,64 +1,14 @@
-"""Attention within a view, to the layout's tokens, to neighbouring views, and across frames.
+"""Attention within a view, to the layout's tokens, to neighbouring views, and across frames."""
 
-Views of all scenes are the rows of one batch, in the order (scene, view). A clip's frames are scenes in a row.
-"""
-
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from diffusers.models.attention import AttentionModuleMixin, FeedForward
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import Tensor, nn
-from torch.nn import functional
 
 from magicbev.errors import unknown
-
-
-@dataclass(frozen=True, eq=False)
-class Context:
-    """What the transformer blocks read besides the image. It stays the same through all denoising steps."""
-
-    tokens: Tensor
-    """(R, L, C) camera, text and box tokens."""
-    views: int
-    neighbours: Tensor
-    """(R, 2) the rows to the left and to the right."""
-    token_bias: Tensor | None = None
-    """(R, 1, 1, L), which hides filler. None when there is none, which leaves the fastest kernels free to run."""
-    neighbour_mask: Tensor | None = None
-    """(R, 2), false where an open rig has no neighbour. None when every view has both."""
-    mean_text: Tensor | None = None
-    """(R, C)."""
-    frames: int = 1
-    keyframes: Tensor | None = None
-    """(R, K) the rows that each row's self-attention looks at. None for itself alone."""
-    projected: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    """Each layer's keys and values of `tokens`, once it has made them."""
-
-    @classmethod
-    def of(cls, tokens: Tensor, neighbours: Tensor, attended: Tensor | None = None) -> "Context":
-        """From each scene's neighbouring views (B, V, 2), negative for none, and the tokens to attend to (R, L)."""
-        scenes, views, _ = neighbours.shape
-        first_rows = views * torch.arange(scenes, device=neighbours.device)[:, None, None]
-        rows, present = (first_rows + neighbours.clamp(min=0)).flatten(0, 1), (neighbours >= 0).flatten(0, 1)
-        bias = None if attended is None or attended.all() else _bias(attended, tokens)
-        return cls(tokens, views, rows.to(tokens.device), bias, None if present.all() else present.to(tokens.device))
-
-    def in_clips(self, table: Tensor) -> "Context":
-        """With the scenes taken as clips, whose frames look at the frames in `table` (F, K)."""
-        rows = torch.arange(len(self.tokens), device=self.tokens.device).view(-1, len(table), self.views)
-        keyframes = rows[:, table.to(rows.device)].transpose(2, 3).flatten(0, 2)
-        return replace(self, frames=len(table), keyframes=keyframes)
-
-
-def _bias(attended: Tensor, like: Tensor) -> Tensor:
-    """A mask (R, L) in the one form that every kernel reads alike.
-
-    diffusers would hand a boolean one to xformers as a bias of zeros and ones, and xformers wants rows aligned to 8.
-    """
-    length = attended.shape[1]
-    return functional.pad(attended.to(like), (0, -length % 8)).log()[:, None, None, :length]
+from magicbev.generator.context import Context, attention_bias
 
 
 class SelfAttnProcessor:
@@ -83,7 +33,8 @@ class KeyframeAttnProcessor(SelfAttnProcessor):
     def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
         if context.keyframes is None:
             return super().__call__(attn, hidden, context)
-        key, value = (layer(hidden)[context.keyframes].flatten(1, 2) for layer in (attn.to_k, attn.to_v))
+        whole = context.whole(attn, hidden)
+        key, value = (layer(whole)[context.keyframes].flatten(1, 2) for layer in (attn.to_k, attn.to_v))
         return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value))
 
 
@@ -131,7 +82,7 @@ class ConcatNeighboursAttnProcessor(SelfAttnProcessor):
             return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value))
         # A softmax over nothing is NaN, so a view without neighbours attends to anything and drops the result.
         alone = ~context.neighbour_mask.any(dim=1, keepdim=True)
-        bias = _bias((context.neighbour_mask | alone).repeat_interleave(hidden.shape[1], dim=1), key)
+        bias = attention_bias((context.neighbour_mask | alone).repeat_interleave(hidden.shape[1], dim=1), key)
         return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, bias) * ~alone[..., None])
 
 
@@ -196,9 +147,10 @@ class TemporalLayer(nn.Module):
         zeroed(self.attn.to_out)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        clips = hidden.unflatten(0, (-1, context.frames, context.views))
+        clips = context.whole(self, hidden).unflatten(0, (-1, context.frames, context.views))
         placed = clips + self.position_embedding[:, : context.frames, None, None]
-        return self.attn(self.norm(placed.flatten(0, 2)), context)
+        result = self.attn(self.norm(placed.flatten(0, 2)), context)
+        return context.past.later(result) if context.past and len(result) > len(hidden) else result
 
 
 class ViewBlock(nn.Module):

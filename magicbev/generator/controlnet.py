@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from magicbev.errors import unknown
-from magicbev.generator.attention import Context, zeroed
+from magicbev.generator.attention import zeroed
+from magicbev.generator.context import Context
 from magicbev.generator.encoders import BoxEncoder, CameraEncoder, GeometryEncoder, MapEncoder
 from magicbev.generator.layout import Layout, Slot
 from magicbev.generator.links import MOTION_LINKS, LinkEncoder, sampling_grid
@@ -107,6 +108,6 @@ class BevControlNet(Trunk):
         """A residual for each of the UNet's skip connections, then one for its mid block."""
         hidden = self.conv_in(sample) + conditioning.hint
         for kind, encoder in self.link_encoders.items():
-            hidden = hidden + encoder(hidden, sample, timestep, conditioning.grids[kind])
+            hidden = hidden + encoder(hidden, sample, timestep, conditioning.grids[kind], conditioning.context)
         features, _ = self.descend(hidden, timestep, conditioning.context)
         return [conv(feature) for conv, feature in zip(self.output_convs, features, strict=True)]

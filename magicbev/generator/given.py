@@ -12,6 +12,9 @@ from magicbev.generator.sampling import Stepper
 class Given:
     """The denoising loop's four hooks. This base has nothing to give."""
 
+    held = 0
+    """How many of the first scenes are shown the same at every step."""
+
     @staticmethod
     def of(
         latents: Tensor | None,
@@ -32,8 +35,11 @@ class Given:
             where = torch.tensor([[view in own for view in range(views)] for own in where])[..., None, None]
         if latents is None or latents.shape != noise.shape or not fits:
             raise InputError(f"Give given_latents of shape {tuple(noise.shape)}, and a list of given_views a scene.")
+        held = int(where.flatten(1).all(dim=1).cumprod(dim=0).sum())
         known = latents.to(noise), where.to(noise.device, torch.bool)[:, :, None], noise, stepper
-        return _Steering(*known) if not renoise else _Renoised(*known) if held_at is None else _Held(*known, held_at)
+        return (
+            _Steering(*known) if not renoise else _Renoised(*known) if held_at is None else _Held(*known, held_at, held)
+        )
 
     def before_step(self, index: int, latents: Tensor) -> Tensor:
         """The latents that step `index` starts from."""
@@ -79,9 +85,11 @@ class _Steering(_Renoised):
 class _Held(Given):
     """Shown almost clean from the first step on, when colours are decided, to weights that were trained so."""
 
-    def __init__(self, latents: Tensor, mask: Tensor, noise: Tensor, stepper: Stepper, timestep: int) -> None:
+    def __init__(
+        self, latents: Tensor, mask: Tensor, noise: Tensor, stepper: Stepper, timestep: int, held: int
+    ) -> None:
         signal = float(stepper.scheduler.alphas_cumprod[timestep])
-        self._latents, self._mask, self._timestep = latents, mask, timestep
+        self._latents, self._mask, self._timestep, self.held = latents, mask, timestep, held
         self._shown = signal**0.5 * latents + (1 - signal) ** 0.5 * noise
 
     def in_input(self, sample: Tensor, timestep: Tensor) -> tuple[Tensor, Tensor]:

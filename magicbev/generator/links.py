@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from magicbev.generator.attention import zeroed
+from magicbev.generator.context import Context
 from magicbev.scene.correspondence import Places, Sight
 
 _OVERLAP_SCENERY = 30.0
@@ -36,14 +37,14 @@ def _stacked(places: list[Places]) -> Tensor:
 
 
 def sampling_grid(links: Tensor, frames: int, back: int) -> Tensor:
-    """Links (B, V, K, h, w, 3) to the scene `back` before, as a grid over the batch's rows stacked into one image."""
+    """Links to the scene `back` before, as grids (R, K * h, w, 2) over all rows stacked into one image."""
     scenes, views, _, height, width, _ = links.shape
     scene = torch.arange(scenes, device=links.device).view(-1, 1, 1, 1, 1)
     x, y, view = links.float().unbind(dim=-1)
     # Kept half a cell from the edge, so that no row bleeds into the next.
     x, y = x.clamp(0.5 / width, 1 - 0.5 / width), y.clamp(0.5 / height, 1 - 0.5 / height)
     grid = 2 * torch.stack([x, ((scene - back) * views + view + y) / (scenes * views)], dim=-1) - 1
-    return grid.where(((view >= 0) & (scene % frames >= back))[..., None], -9).view(1, -1, width, 2)
+    return grid.where(((view >= 0) & (scene % frames >= back))[..., None], -9).view(scenes * views, -1, width, 2)
 
 
 class LinkEncoder(nn.Sequential):
@@ -55,10 +56,11 @@ class LinkEncoder(nn.Sequential):
             layers += [nn.Conv2d(*pair, 3, padding=1), nn.SiLU()]
         super().__init__(*layers, zeroed(nn.Conv2d(widths[-1], width, 3, padding=1)))
 
-    def forward(self, hidden: Tensor, sample: Tensor, timestep: Tensor, grid: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden: Tensor, sample: Tensor, timestep: Tensor, grid: Tensor, context: Context) -> Tensor:  # type: ignore[override]
         rows, _, height, width = sample.shape
         ones = torch.ones_like(sample[:, :1], dtype=torch.float32)
         own = torch.cat([sample.float(), ones * (1 - timestep.view(-1, 1, 1, 1) / 1000), ones], dim=1)
-        found = functional.grid_sample(own.transpose(0, 1).flatten(1, 2)[None], grid, align_corners=False)
+        stacked = context.whole(self, own).transpose(0, 1).flatten(1, 2)
+        found = functional.grid_sample(stacked[None], grid.flatten(0, 1)[None], align_corners=False)
         found = found.view(own.shape[1], rows, -1, height, width).transpose(0, 1).flatten(1, 2)
         return super().forward(torch.cat([hidden, own.to(hidden), found.to(hidden)], dim=1))

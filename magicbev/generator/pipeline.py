@@ -23,6 +23,7 @@ from magicbev.generator import checkpoints, editing, loading
 from magicbev.generator import latents as codec
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.conventions import LayoutFormat
+from magicbev.generator.denoiser import Denoiser
 from magicbev.generator.given import Given
 from magicbev.generator.info import ModelInfo
 from magicbev.generator.inputs import batch_size, gather_scenes
@@ -281,7 +282,6 @@ class MagicBEVPipeline(DiffusionPipeline):
         halves = Layout.join([layout.unconditional(zero_map_guidance), layout]) if guided else layout
         text = self._join_texts(list(texts.values()), count)
         conditioning = self.controlnet.encode(halves, text, 1 if keyframes is None else len(keyframes))
-        context = conditioning.context if keyframes is None else conditioning.context.in_clips(keyframes)
         scales = self._residual_scales(controlnet_conditioning_scale, guess_mode, guided, len(conditioning.hint))
 
         # 3. Prepare the schedule and the noise.
@@ -291,16 +291,16 @@ class MagicBEVPipeline(DiffusionPipeline):
         given = Given.of(given_latents, given_views, noise, stepper, info.given_timestep, renoise_given)
 
         # 4. Denoise.
+        held = given.held if keyframes is not None and len(keyframes) == count else 0
+        denoiser = Denoiser(self.unet, self.controlnet, conditioning, keyframes, scales, held)
         self._interrupt = False
         for index, timestep in enumerate(self.progress_bar(stepper.timesteps)):
             latents = given.before_step(index, latents)
             sample, times = given.in_input(self.scheduler.scale_model_input(latents, timestep), timestep)
             sample, times = sample.flatten(0, 1).repeat(1 + guided, 1, 1, 1), times.flatten()
-            times = times.repeat(1 + guided) if len(times) > 1 else times
-            residuals = self.controlnet(sample, times, conditioning)
-            if scales is not None:
-                residuals = [residual * scale for residual, scale in zip(residuals, scales, strict=True)]
-            predictions = self.unet(sample, times, context, residuals).view(-1, *latents.shape)
+            predictions = denoiser(sample, times.repeat(1 + guided) if len(times) > 1 else times).view(
+                -1, *latents.shape
+            )
             noise_pred = predictions[0].lerp(predictions[1], guidance) if guided else predictions[0]
             noise_pred = given.in_prediction(index, noise_pred)
             latents = stepper.step(index, noise_pred, latents)

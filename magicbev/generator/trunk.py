@@ -9,7 +9,8 @@ from diffusers.models.embeddings import TimestepEmbedding, Timesteps
 from diffusers.models.unets.unet_2d_blocks import UNetMidBlock2DCrossAttn, get_down_block
 from torch import Tensor, nn
 
-from magicbev.generator.attention import Context, ViewBlock
+from magicbev.generator.attention import ViewBlock
+from magicbev.generator.context import Context
 
 SD_WIDTHS = (320, 640, 1280, 1280)
 SD_ATTENTION_LEVELS = (0, 1, 2)

@@ -7,7 +7,7 @@ from diffusers.models.unets.unet_2d_blocks import get_up_block
 from torch import Tensor, nn
 from torch.nn import functional
 
-from magicbev.generator.attention import Context
+from magicbev.generator.context import Context
 from magicbev.generator.trunk import SD_ATTENTION_LEVELS, SD_WIDTHS, Trunk, context_for
 
 

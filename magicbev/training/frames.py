@@ -39,16 +39,16 @@ class Frames(ABC):
 
 
 class SimulatorFrames(Frames):
-    """`scenes` windows of `length` frames, each in a town of its own."""
+    """`scenes` short clips, each in a town of its own. Each has at least two frames, as a town is slow to make."""
 
     def __init__(self, scenes: int, size: tuple[int, int], length: int = 1, per_step: float | None = None) -> None:
-        self.clips = Lazy(partial(simulator.training_clip, size=size, frame_count=length), range(scenes))
+        self.clips = Lazy(partial(simulator.training_clip, size=size, frame_count=max(length, 2)), range(scenes))
         self.description = f"magicbev's simulator, version {simulator.VERSION}, training seeds, on varied rigs"
         self._length, self._per_step = length, per_step
 
     def draw(self, rng: np.random.Generator, step: int) -> Key:
         known = len(self.clips) if self._per_step is None else _FIRST_SCENES + int(step * self._per_step)
-        return int(rng.integers(min(known, len(self.clips)))), self._length - 1
+        return int(rng.integers(min(known, len(self.clips)))), int(rng.integers(self._length - 1, max(self._length, 2)))
 
     def identity(self, key: Key) -> object:
         return "simulator", simulator.VERSION, key

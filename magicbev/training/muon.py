@@ -34,7 +34,7 @@ class Muon(torch.optim.Optimizer):
                 alike, directions = zip(*pairs, strict=True)
                 updates = _orthogonal(torch.stack(directions).flatten(2))
                 rate = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
-                torch._foreach_sub_(alike, updates.view(-1, *shape).unbind(), alpha=rate)
+                torch._foreach_sub_(alike, (rate * updates).view(-1, *shape).unbind())
 
     def _look_ahead(self, weights: list[Any]) -> Any:
         for weight in weights:

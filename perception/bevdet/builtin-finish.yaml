@@ -1,10 +1,10 @@
-# The built-in model's second stage, for headings and velocities. Mirrored images and BEVs make both slow to learn.
+# The built-in model's second stage, for velocities, which the first learns last.
 extends: builtin.yaml
 start_from: builtin
-config:
-  box_weight: 0.5
-  velocity_weight: 1.0
-  augmentation: {image_scale: [0.96, 1.08], image_rotation_deg: 0.5, image_flip: false, bev_rotation_deg: 15, bev_flip: false}
-steps: 2000
-learning_rate: 2.5e-3
+config: {velocity_weight: 3.0}
+steps: 500
+batch_size: 3
+learning_rate: 1.0e-3
+warmup_steps: 15
+save_every: 100
 seed: 1

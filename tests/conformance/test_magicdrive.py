@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from magicbev import Boxes, MagicBEVPipeline, Rig
 from magicbev.data.nuscenes import Dataset
 from magicbev.generator import magicdrive
-from magicbev.generator.attention import Context
+from magicbev.generator.context import Context
 from magicbev.generator.conventions import LayoutFormat, magicdrive_corners
 from magicbev.generator.layout import Layout, Slot
 from magicbev.scene import Crop

@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 
 from magicbev import InputError, MagicBEVPipeline, MagicBEVVideoPipeline, Scene
 from magicbev.generator import magicdrive
-from magicbev.generator.attention import Context
+from magicbev.generator.context import Context
 from magicbev.generator.keyframes import keyframe_table
 from magicbev.workflows.convert import convert
 from tests import tiny

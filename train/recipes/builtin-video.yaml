@@ -14,7 +14,7 @@ trained:
   - unet.conv_out.*
 given_timestep: 80
 given_share: 0.85
-scenes: 2400
+scenes: 6000
 scenes_per_step: 1.2
 reword_captions: true
 condition_dropout: 0.06
@@ -22,10 +22,10 @@ layer_dropout: 0.04
 noise_emphasis: 1.8
 min_snr: 4
 foreground_weight: 2.0
-steps: 5000
-batch_size: 24
+steps: 20000
+batch_size: 12
 optimizer: muon
-learning_rate: 1.5e-3
+learning_rate: 2.0e-3
 warmup_steps: 50
 decay_share: 0.6
 save_every: 1000

@@ -27,7 +27,7 @@ scheduler:
 num_inference_steps: 10
 guidance_scale: 1.5
 given_timestep: 80
-scenes: 4500
+scenes: 6000
 scenes_per_step: 1.0
 reword_captions: true
 condition_dropout: 0.06
@@ -37,10 +37,10 @@ given_share: 0.12
 noise_emphasis: 1.8
 min_snr: 4
 foreground_weight: 2.0
-steps: 7000
-batch_size: 48
+steps: 20000
+batch_size: 24
 optimizer: muon
-learning_rate: 3.0e-3
+learning_rate: 2.5e-3
 weight_decay: 0.03
 warmup_steps: 50
 decay_share: 0.6

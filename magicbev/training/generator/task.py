@@ -56,12 +56,9 @@ class GeneratorTask(Task):
         accelerator.wait_for_everyone()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        clean, device = batch.images.flatten(0, 1), batch.images.device
+        clean = batch.images.flatten(0, 1)
         clean = (clean if clean.is_floating_point() else latents.encode_pixels(self.pipe.vae, clean)).float()
-        shape = len(clean) // len(batch.seeds), *clean.shape[1:]
-        generators = (torch.Generator(device).manual_seed(seed) for seed in batch.seeds)
-        noise = torch.cat([torch.randn(shape, generator=each, device=device) for each in generators])
-        timesteps = batch.timesteps.flatten()
+        noise, timesteps = _noise(clean, batch.seeds), batch.timesteps.flatten()
         signal = self.signal[timesteps, None, None, None]
         noisy = signal.sqrt() * clean + (1 - signal).sqrt() * noise
 
@@ -97,6 +94,13 @@ class GeneratorTask(Task):
         drawn: Any = self.pipe.to(self.signal.device)(scene=scene, generator=torch.Generator().manual_seed(0))
         self.pipe.vae.cpu()
         return overview(scene, drawn.images[0], keep_width=self.pipe.info.keep_width)
+
+
+def _noise(like: Tensor, seeds: list[int]) -> Tensor:
+    """Each scene's from its own seed, so that it does not depend on the batch."""
+    shape = len(like) // len(seeds), *like.shape[1:]
+    generators = (torch.Generator(like.device).manual_seed(seed) for seed in seeds)
+    return torch.cat([torch.randn(shape, generator=each, device=like.device) for each in generators])
 
 
 def min_snr(signal: Tensor, cap: float, kind: str) -> Tensor:
