@@ -5,10 +5,12 @@ has as many samples as trainval, and each worker's private memory is read after 
 """
 
 import json
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -29,6 +31,7 @@ TRAINVAL = 34149
 
 
 def loader(*overrides):
+    multiprocessing.set_start_method("fork", force=True)
     recipe, accelerator = load_recipe(RECIPE, [*SETTINGS, *overrides]), Accelerator(cpu=True)
     task = GeneratorTask(recipe)
     task.set_up(accelerator)
@@ -44,13 +47,21 @@ def rate(*overrides):
     return count / (time.perf_counter() - start)
 
 
+def own_memory(process):
+    """Megabytes that it shares with no other process and no file."""
+    return sum(area.private_dirty for area in process.memory_maps() if not area.path.startswith("/")) / 1e6
+
+
+def anonymous_memory():
+    return sum(area.anonymous for area in psutil.Process().memory_maps()) / 1e6
+
+
 def memory(workers):
-    """Megabytes of each worker's own, and of the main process's."""
     samples = loader(f"workers={workers}", "cache=false", "reduced_decoding=true")
     for _ in islice(samples, 100 * workers):
         pass
-    children = [child for child in psutil.Process().children() if child.name() == "pt_data_worker"]
-    return np.mean([child.memory_full_info().uss for child in children]) / 1e6, psutil.Process().memory_info().rss / 1e6
+    each = np.mean([own_memory(child) for child in psutil.Process().children() if child.name() == "pt_data_worker"])
+    return f"{workers} workers: {each:.0f} MB in each, {anonymous_memory():.0f} MB in the main process"
 
 
 def enlarge(index):
@@ -73,7 +84,6 @@ if __name__ == "__main__":
         print(f"Published preprocessing: {rate('cache=false'):.1f} samples a second")
         print(f"Reduced decoding: {rate('cache=false', 'reduced_decoding=true'):.1f}")
         print(f"From the cache: {rate():.0f}")
-        for workers, is_large in ((1, False), (1, True), (4, False)):
-            if is_large:
-                print(f"With {enlarge(Dataset(sys.argv[1]).index)}:")
-            print("{} workers: {:.0f} MB in each, {:.0f} MB in the main process".format(workers, *memory(workers)))
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh:
+            print(fresh.submit(memory, 1).result())
+            print(f"With {enlarge(Dataset(sys.argv[1]).index)}:", *fresh.map(memory, (1, 4)), sep="\n")

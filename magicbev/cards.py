@@ -1,7 +1,7 @@
 """Model cards, written from what weights record of their training."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 from huggingface_hub import ModelCardData
@@ -25,30 +25,42 @@ class Provenance(Spec):
     base_licence: str = "not recorded"
     figures: dict[str, float | None] = Field(default_factory=dict)
 
-    def scored(self, score: str | Path) -> "Provenance":
+
+class Trained(Spec):
+    """What every checkpoint records of its training."""
+
+    trained_on: str = ""
+    provenance: Provenance | None = None
+
+    def scored(self, score: str | Path | None) -> Self:
         """With the headline figures of a folder that `score` wrote, or of its `score.json`."""
+        if score is None:
+            return self
         result = read_json(Path(score) / "score.json" if Path(score).is_dir() else Path(score))
         if "protocol" not in result:
             raise InputError(f"{score} was not written by magicbev score.")
-        where = "{samples} samples of {imagery} imagery".format(**result["protocol"])
+        where, known = (
+            "{samples} samples of {imagery} imagery".format(**result["protocol"]),
+            self.provenance or Provenance(),
+        )
         figures = {
             f"{name} by {Path(head).name}, on {where}": own[name]["value"]
             for head, own in result["heads"].items()
             for name in _HEADLINES
             if name in own
         }
-        return self.model_copy(update={"figures": self.figures | figures})
+        return self.model_copy(update={"provenance": known.model_copy(update={"figures": known.figures | figures})})
 
-
-def model_card(summary: str, trained_on: str, provenance: Provenance | None, library: str | None = None) -> str:
-    """A README for the hub."""
-    header = ModelCardData(library_name=library, tags=["magicbev", "autonomous-driving"]).to_yaml()
-    parts = [f"---\n{header}\n---", summary, f"Trained on: {trained_on or 'not recorded'}."]
-    if provenance is not None:
-        base = f"Started from `{provenance.base}`. Its licence: {provenance.base_licence}." if provenance.base else ""
-        rows = [f"| {name} | {value:.4g} |" for name, value in provenance.figures.items() if value is not None]
-        recipe = yaml.safe_dump(provenance.recipe, default_flow_style=None, sort_keys=False, width=120)
-        parts += ["## Licences", f"The data's licence: {provenance.data_licence}. {base}".strip()]
-        parts += ["## Figures", "\n".join(["| Figure | Value |", "|---|---|", *rows])]
-        parts += ["## Recipe", f"After {provenance.step} steps of:", f"```yaml\n{recipe}```"]
-    return "\n\n".join(parts) + "\n"
+    def card(self, summary: str, library: str | None = None) -> str:
+        """A README for the hub."""
+        header = ModelCardData(library_name=library, tags=["magicbev", "autonomous-driving"]).to_yaml()
+        parts = [f"---\n{header}\n---", summary, f"Trained on: {self.trained_on or 'not recorded'}."]
+        if (known := self.provenance) is not None:
+            base = f" It started from `{known.base}`, whose licence is: {known.base_licence}." if known.base else ""
+            rows = [f"| {name} | {value:.4g} |" for name, value in known.figures.items() if value is not None]
+            parts += ["## Licences", f"The data's licence: {known.data_licence}.{base}"]
+            parts += ["## Figures", "\n".join(["| Figure | Value |", "|---|---|", *rows])]
+            if known.recipe:
+                recipe = yaml.safe_dump(known.recipe, default_flow_style=None, sort_keys=False, width=120)
+                parts += ["## Recipe", f"After {known.step} steps of:", f"```yaml\n{recipe}```"]
+        return "\n\n".join(parts) + "\n"

@@ -16,15 +16,17 @@ import torch
 from magicbev.errors import InputError
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
-FINAL = "final"
-"""The folder of a training run that holds its finished model."""
+RUN_RECORD, FINAL = "run.json", "final"
+"""What marks the folder of a training run, and where its finished model is."""
 
 
 def locate(name: str | Path, patterns: Sequence[str], **options: Any) -> Path:
     """The folder of a checkpoint. From the hub, only files that match `patterns` are fetched."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return path / FINAL if (path / FINAL).is_dir() else path
+        if (path / RUN_RECORD).exists() and not (path / FINAL).is_dir():
+            raise InputError(f"The training run in {name} has not finished. Name one of its checkpoint folders.")
+        return path / FINAL if (path / RUN_RECORD).exists() else path
     if isinstance(name, Path) or path.exists() or name.count("/") != 1 or name.startswith((".", "/", "~")):
         raise InputError(f"There is no model folder {name}. Give builtin, a folder, or a hub id such as owner/name.")
     try:

@@ -157,6 +157,8 @@ def test_gradients_that_stay_infinite_stop_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(GeneratorTask, "forward", lambda self, _: {"loss": self.unet.conv_in.bias.sum() * torch.nan})
     with pytest.raises(InputError, match="finite for 20 steps"):
         train(SMOKE, tmp_path, ["save_every=10"])
+    with pytest.raises(InputError, match="has not finished"):
+        MagicBEVPipeline.from_pretrained(tmp_path)
     assert MagicBEVPipeline.from_pretrained(tmp_path / "checkpoint-000010").unet.conv_in.bias.isfinite().all()
 
 

@@ -166,10 +166,13 @@ def train(
     steps: Annotated[int | None, Option(help="Short for steps=N.", metavar="N")] = None,
 ) -> None:
     """Train a generator, an autoencoder or a head from a recipe."""
+    from accelerate import PartialState
+
     from magicbev.workflows.train import train
 
     model = train(recipe, out, [*(overrides or []), *([] if steps is None else [f"steps={steps}"])])
-    print(f"Wrote {model}")
+    PartialState().print(f"Wrote {model}")
+    PartialState().destroy_process_group()
 
 
 @app.command()

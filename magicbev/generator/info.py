@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from magicbev.cards import Provenance, model_card
+from magicbev.cards import Trained
 from magicbev.generator.keyframes import keyframe_table
 from magicbev.storage import Spec
 
@@ -29,7 +29,7 @@ class VideoInfo(Spec):
         return self
 
 
-class ModelInfo(Spec):
+class ModelInfo(Trained):
     """The `info` entry of `model_index.json`."""
 
     format_version: int = FORMAT_VERSION
@@ -37,7 +37,6 @@ class ModelInfo(Spec):
     """The kind of images that it was trained on, and so draws."""
     rigs: Literal["nuscenes", "any"] = "nuscenes"
     """`nuscenes` draws that rig's views whatever rig it is given."""
-    trained_on: str = ""
     image_size: tuple[PositiveInt, PositiveInt] = (224, 400)
     keep_width: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of a camera's width that its images cover."""
@@ -50,7 +49,6 @@ class ModelInfo(Spec):
     """For weights trained with a timestep for each view: the one at which given views and frames are held."""
     video: VideoInfo | None = None
     """Of weights that were trained on clips."""
-    provenance: Provenance | None = None
 
     def final_prompt(self, prompt: str, location: str = "") -> str:
         """The prompt in the template that the weights were trained on, unless it already is."""
@@ -70,4 +68,4 @@ class ModelInfo(Spec):
             f"for {rigs}, from a prompt, a BEV map and 3D boxes. "
             f"Load it with `magicbev.MagicBEV{'Video' * bool(self.video)}Pipeline.from_pretrained`."
         )
-        return model_card(summary, self.trained_on, self.provenance, "diffusers")
+        return self.card(summary, "diffusers")

@@ -17,7 +17,6 @@ from torch import Tensor
 from transformers import CLIPTextModel, PreTrainedTokenizerBase
 
 from magicbev import hub
-from magicbev.cards import Provenance
 from magicbev.errors import InputError, require_extra, unknown
 from magicbev.generator import checkpoints, editing, loading
 from magicbev.generator import latents as codec
@@ -148,10 +147,7 @@ class MagicBEVPipeline(DiffusionPipeline):
         self, repo_id: str, private: bool | None = None, token: str | None = None, score: str | Path | None = None
     ) -> None:
         """Upload what `save_pretrained` writes. The figures of a `score` folder go into the model card."""
-        if score is not None:
-            self.info = self.info.model_copy(
-                update={"provenance": (self.info.provenance or Provenance()).scored(score)}
-            )
+        self.info = self.info.scored(score)
         hub.upload(self.save_pretrained, repo_id, private, token)
 
     def set_attention_backend(self, backend: str) -> None:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from magicbev import hub
-from magicbev.cards import Provenance, model_card
+from magicbev.cards import Trained
 from magicbev.errors import InputError
 from magicbev.scene import Observation, Prediction, Scene
 from magicbev.storage import Spec, atomic, validate, write_json
@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 _WEIGHTS = "model.safetensors"
 
 
-class HeadInfo(Spec):
+class HeadInfo(Trained):
     """What a head's weights were trained on. Commands check it before they trust the head."""
 
     imagery: Literal["simulator", "real"] | None = None
@@ -31,8 +31,6 @@ class HeadInfo(Spec):
     """Seconds between the frames of a temporal head; None for one that sees single frames."""
     fields_of_view: tuple[float, float] | None = None
     """The narrowest and widest camera, in degrees."""
-    trained_on: str = ""
-    provenance: Provenance | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +100,7 @@ class Head(nn.Module, ABC):
         write_json(folder / "config.json", header | {"config": self.saved_config}, indent=2)
         if not (card := folder / "README.md").exists():
             summary = f"A {name} head for magicbev, which judges {self.info.imagery or 'unrecorded'} imagery."
-            card.write_text(model_card(summary, self.info.trained_on, self.info.provenance), encoding="utf-8")
+            card.write_text(self.info.card(summary), encoding="utf-8")
 
     @classmethod
     def from_pretrained(cls, name: str | Path, **hub_options: Any) -> Self:
@@ -134,8 +132,5 @@ class Head(nn.Module, ABC):
         self, repo_id: str, private: bool | None = None, token: str | None = None, score: str | Path | None = None
     ) -> None:
         """Upload what `save_pretrained` writes. The figures of a `score` folder go into the model card."""
-        if score is not None:
-            self.info = self.info.model_copy(
-                update={"provenance": (self.info.provenance or Provenance()).scored(score)}
-            )
+        self.info = self.info.scored(score)
         hub.upload(self.save_pretrained, repo_id, private, token)

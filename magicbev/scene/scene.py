@@ -103,12 +103,12 @@ class Scene(Edits):
         """The rig with each camera where it was when it fired. Project with this one."""
         return self.rig.exposed(self.world_from_ego, self.world_from_exposures)
 
-    def with_images(self, images: Sequence[Image.Image]) -> "Scene":
-        """With a pipeline's images as its own. The rig is brought to their size, as the pipeline cut it."""
+    def with_images(self, images: Sequence[Image.Image], keep_width: float = 1.0) -> "Scene":
+        """With a pipeline's images as its own. The rig is cut as they were, given that pipeline's `info.keep_width`."""
         if len(images) != len(self.rig):
             raise InputError(f"The scene has {len(self.rig)} cameras, and there are {len(images)} images.")
         sizes = [[image.height, image.width] for image in images]
-        rig = self.rig if sizes == self.rig.image_sizes.tolist() else self.rig.cropped((sizes[0][0], sizes[0][1]))
+        rig = self.rig if sizes == self.rig.image_sizes.tolist() else self.rig.cropped(images[0].size[::-1], keep_width)
         return replace(self, rig=rig, recording=Pictures(images, self.recording))
 
     def doubts(self) -> list[str]:

@@ -18,7 +18,7 @@ from magicbev.training.recipe import MAY_CHANGE, Recipe
 
 FORMAT_VERSION = 1
 STATE = "state.pt"
-_RECORD, _METRICS = "run.json", "metrics.jsonl"
+_METRICS = "metrics.jsonl"
 
 
 class RunFolder:
@@ -27,10 +27,10 @@ class RunFolder:
     def __init__(self, path: Path, recipe: Recipe) -> None:
         self.path, self._recipe = path, recipe.model_dump(mode="json")
         self._lock = FileLock(path / ".lock", timeout=0)
-        if not (path / _RECORD).exists():
+        if not (path / hub.RUN_RECORD).exists():
             require_empty(path)
             return
-        record = hub.read_json(path / _RECORD)
+        record = hub.read_json(path / hub.RUN_RECORD)
         if record["format_version"] > FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer magicbev. Upgrade to resume it.")
         begun = record["recipe"]
@@ -58,7 +58,7 @@ class RunFolder:
             self._lock.acquire()
         except Timeout:
             raise InputError(f"Another run is using {self.path}. Stop it, or choose another --out.") from None
-        write_json(self.path / _RECORD, {"format_version": FORMAT_VERSION, "recipe": self._recipe}, indent=1)
+        write_json(self.path / hub.RUN_RECORD, {"format_version": FORMAT_VERSION, "recipe": self._recipe}, indent=1)
         remove_leftovers(self.path)
         with (self.path / _METRICS).open("a+b") as file:
             file.seek(0)

@@ -17,4 +17,6 @@ steps: 40000
 batch_size: 8
 learning_rate: 2.0e-4
 max_gradient_norm: 5.0
+ema: 0.999
+class_balance: 1.0
 warmup_steps: 200

@@ -10,4 +10,5 @@ batch_size: 8
 learning_rate: 2.0e-4
 weight_decay: 1.0e-7
 max_gradient_norm: 5.0
+ema: 0.999
 warmup_steps: 200

@@ -3,7 +3,7 @@ task: generator
 vae: builtin
 text_encoder: {hidden_size: 48, intermediate_size: 96, num_hidden_layers: 1, num_attention_heads: 2}
 unet:
-  block_out_channels: [80, 96, 96]
+  block_out_channels: [64, 96, 96]
   attention_levels: [2]  # at 7x13 only, so that it is quick on a CPU
   layers_per_block: 1
   num_attention_heads: 4
@@ -13,7 +13,7 @@ controlnet:
   class_token_dim: 16
   box_channels: [48, 48, 48]
   map_channels: [8, 8, 16, 16]
-  geometry_channels: [96, 80]
+  geometry_channels: [96, 64]
   overlap_channels: [48]
 scheduler:
   beta_schedule: scaled_linear
@@ -40,7 +40,7 @@ foreground_weight: 2.0
 steps: 20000
 batch_size: 24
 optimizer: muon
-learning_rate: 2.5e-3
+learning_rate: 2.0e-3
 weight_decay: 0.03
 warmup_steps: 50
 decay_share: 0.6
