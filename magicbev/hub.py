@@ -39,12 +39,14 @@ def locate(name: str | Path, patterns: Sequence[str], **options: Any) -> Path:
         ) from error
 
 
-def upload(save: Callable[[str], None], repo_id: str, private: bool | None, token: str | None) -> None:
-    """Upload what `save` writes into a folder, as one commit."""
+def upload(
+    save: Callable[[str], None], repo_id: str, private: bool | None = None, token: str | None = None, **commit: Any
+) -> None:
+    """Upload what `save` writes into a folder, as one commit, which takes `commit_message` and `create_pr`."""
     repo_id = huggingface_hub.create_repo(repo_id, private=private, token=token, exist_ok=True).repo_id
     with tempfile.TemporaryDirectory() as folder:
         save(folder)
-        huggingface_hub.upload_folder(repo_id=repo_id, folder_path=folder, token=token)
+        huggingface_hub.upload_folder(repo_id=repo_id, folder_path=folder, token=token, **commit)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -3,9 +3,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 
 from tests import tiny
 
@@ -48,13 +51,24 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def fake_hub(tmp_path, monkeypatch):
     """A folder that stands in for the hub."""
-    home = tmp_path / "hub"
-    monkeypatch.setattr("huggingface_hub.create_repo", lambda repo_id, **_: type("Repo", (), {"repo_id": repo_id}))
-    monkeypatch.setattr(
-        "huggingface_hub.upload_folder", lambda repo_id, folder_path, **_: shutil.copytree(folder_path, home / repo_id)
-    )
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda repo_id, **_: home / repo_id)
-    return home
+    root = tmp_path / "hub"
+
+    def download(repo_id, allow_patterns, **options):
+        files = [str(path.relative_to(root / repo_id)) for path in (root / repo_id).rglob("*") if path.is_file()]
+        if not files:
+            raise ConnectionError("no route to host")
+        for name in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (copy := tmp_path / "downloads" / repo_id / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(root / repo_id / name, copy)
+        return str(tmp_path / "downloads" / repo_id)
+
+    def upload(repo_id, folder_path, **options):
+        shutil.copytree(folder_path, root / repo_id)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "upload_folder", upload)
+    monkeypatch.setattr(huggingface_hub, "create_repo", lambda repo_id, **options: SimpleNamespace(repo_id=repo_id))
+    return root
 
 
 @pytest.fixture

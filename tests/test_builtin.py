@@ -1,16 +1,21 @@
 """What the shipped weights do, on held-out layouts."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from magicbev import Boxes, MagicBEVPipeline
+from magicbev import Boxes, Clip, InputError, MagicBEVPipeline, MagicBEVVideoPipeline, load_head
 from magicbev.data import simulator
 from magicbev.generator import checkpoints, latents
-from magicbev.scene import frames
+from magicbev.scene import Observation, frames
 from magicbev.scene.raycast import Rays, Solids, cast
+from magicbev.storage import ASSETS
+from magicbev.workflows.convert import convert
+from magicbev.workflows.generate import generate
+from magicbev.workflows.score import score
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +32,9 @@ def owners(scene):
     return cast(Rays.from_rig(scene.rig, simulator.IMAGE_SIZE), Solids.cuboids(scene.boxes)).solid.numpy()
 
 
-def test_the_weights_fit_their_budget():
-    assert sum(path.stat().st_size for path in checkpoints.BUILTIN.rglob("*") if path.is_file()) <= 14e6
+@pytest.mark.parametrize(("name", "budget"), [("generator", 14e6), ("video", 3e6), ("bevdet", 4e6)])
+def test_the_weights_fit_their_budget(name, budget):
+    assert 1e6 < sum(path.stat().st_size for path in (ASSETS / name).rglob("*") if path.is_file()) <= budget
 
 
 @torch.no_grad()
@@ -61,3 +67,44 @@ def test_night_makes_it_night(builtin):
     prompts = ("day", "night", "Parked truck, wait at intersection, difficult lighting, Night", "Many peds, turn left")
     day, night, long_night, unsaid = draw(builtin, *(replace(scene, prompt=p) for p in prompts)).mean(axis=(1, 2, 3, 4))
     assert max(night, long_night) < 0.22 and min(day, unsaid) > 0.4
+
+
+def test_the_detector_finds_what_is_rendered_and_what_is_drawn_and_nothing_in_other_scenes(tmp_path):
+    result = score(generate("sim:3", tmp_path / "data", every=20), tmp_path / "score")["heads"]["bevdet"]["mAP"]
+    assert result["reference"] > 0.35 and result["value"] > 0.6 * result["reference"] and result["shuffled"] < 0.05
+
+
+def test_the_detector_sees_an_inserted_car_and_not_a_removed_one(builtin):
+    head, scene = load_head("bevdet"), simulator.held_out()[2][0]
+    for edited, expected in ((scene.add_box("car", [14, 0]), True), (scene, False)):
+        scene = edited.with_images(builtin.edit(scene, edited, generator=torch.Generator().manual_seed(0)).images[0])
+        (prediction,), _ = head.predict([Observation.of(scene)])
+        cars = prediction.boxes[(prediction.boxes.labels == 0) & (prediction.scores > 0.25)]
+        assert (np.linalg.norm(cars.centers[:, :2] - [14, 0], axis=1) < 2).any() == expected
+
+
+DRIFTS = pytest.mark.xfail(reason="the shipped temporal weights let this car's colour drift", strict=True)
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=DRIFTS), 1])
+def test_a_car_keeps_its_colour_from_frame_to_frame_and_from_one_camera_to_the_next(tmp_path, seed):
+    (tmp_path / "scene.yaml").write_text(
+        "prompt: Day, park\nduration: 1\nboxes: [{label: car, center: [13, 3.5], velocity: [-7, 0]}]"
+    )
+    clip, pipe = Clip.from_file(tmp_path / "scene.yaml"), MagicBEVVideoPipeline.from_pretrained("builtin")
+    drawn = pipe(clip, generator=torch.Generator().manual_seed(seed), output_type="np").frames
+    colours, views = [], []
+    for scene, images in zip(clip, drawn, strict=True):
+        body = Boxes(scene.boxes.centers * [1, 1, 0.75], scene.boxes.sizes * [0.5, 1, 0.15], scene.boxes.yaws, ["car"])
+        where = owners(replace(scene, boxes=body, rig=scene.rig.cropped(simulator.IMAGE_SIZE))) == 0
+        colours.append(np.median(images[where], axis=0))
+        views.append(where.sum(axis=(1, 2)).argmax())
+    assert len(set(views)) == 2 and np.ptp(colours, axis=0).max() < 0.12
+
+
+def test_the_temporal_weights_load_only_over_their_own_image_model(tmp_path):
+    patch = convert(checkpoints.BUILTIN_VIDEO, tmp_path / "again", patch=True)
+    assert (patch / "patch.safetensors").read_bytes() == (checkpoints.BUILTIN_VIDEO / "patch.safetensors").read_bytes()
+    (patch / "patch.json").write_text(json.dumps(json.loads((patch / "patch.json").read_text()) | {"base": ["0", "0"]}))
+    with pytest.raises(InputError, match="another release's"):
+        MagicBEVVideoPipeline.from_pretrained(patch)

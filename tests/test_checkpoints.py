@@ -3,13 +3,9 @@
 import json
 import os
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
-from diffusers.utils import hub_utils
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from magicbev import InputError, MagicBEVPipeline
@@ -70,32 +66,6 @@ def published(tmp_path):
     return run, tiny.write_base_model(tmp_path / "base", 16)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A folder that stands in for the hub."""
-    root = tmp_path / "hub"
-
-    def download(repo_id, allow_patterns, **options):
-        files = [str(path.relative_to(root / repo_id)) for path in (root / repo_id).rglob("*") if path.is_file()]
-        if not files:
-            raise ConnectionError("no route to host")
-        for name in filter_repo_objects(files, allow_patterns=allow_patterns):
-            (copy := tmp_path / "downloads" / repo_id / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(root / repo_id / name, copy)
-        return str(tmp_path / "downloads" / repo_id)
-
-    def upload(repo_id, folder_path, **options):
-        shutil.copytree(folder_path, root / repo_id)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(hub_utils, "upload_folder", upload)
-    monkeypatch.setattr(hub_utils, "create_repo", lambda repo_id, **options: SimpleNamespace(repo_id=repo_id))
-    monkeypatch.setattr(
-        hub_utils, "load_or_create_model_card", lambda *_, **__: huggingface_hub.ModelCard("---\n{}\n---")
-    )
-    return root
-
-
 def load(name, **options):
     return MagicBEVPipeline.from_pretrained(name, device_map="cpu", **options)
 
@@ -107,26 +77,26 @@ def edit_json(path, **changes):
 def test_a_folder_round_trip(pipe, tiny_model):
     loaded = load(tiny_model)
     assert loaded.info == pipe.info and same(draw(loaded, output_type="pt"), draw(pipe, output_type="pt"))
-    assert "simulator imagery" in (tiny_model / "README.md").read_text()
+    assert "simulator images" in (tiny_model / "README.md").read_text()
     assert load(tiny_model, dtype=torch.float16, unet=pipe.unet).unet is pipe.unet
 
 
-def test_a_hub_round_trip(pipe, hub):
+def test_a_hub_round_trip(pipe, fake_hub):
     pipe.push_to_hub("me/streets")
     assert same(draw(load("me/streets")), draw(pipe))
     with pytest.raises(InputError, match=r"me/other is not a folder, and could not be fetched.*no route to host"):
         load("me/other")
 
 
-def test_a_published_checkpoint_from_the_hub_fetches_only_what_it_needs(published, hub, tmp_path):
+def test_a_published_checkpoint_from_the_hub_fetches_only_what_it_needs(published, fake_hub, tmp_path):
     run, base = published
-    shutil.copytree(run, hub / "flymin/MagicDrive-424x800-450ep" / "weight-E4-S77040")
-    shutil.copytree(base, hub / magicdrive.BASE_MODEL)
+    shutil.copytree(run, fake_hub / "flymin/MagicDrive-424x800-450ep" / "weight-E4-S77040")
+    shutil.copytree(base, fake_hub / magicdrive.BASE_MODEL)
     for unneeded in (
         "flymin/MagicDrive-424x800-450ep/optimizer.bin",
         f"{magicdrive.BASE_MODEL}/v1-5-pruned.safetensors",
     ):
-        (hub / unneeded).touch()
+        (fake_hub / unneeded).touch()
     pipe = load("flymin/MagicDrive-424x800-450ep")
     assert (pipe.info.imagery, pipe.info.rigs, pipe.info.shared_noise) == ("real", "nuscenes", True)
     assert not [path for path in (tmp_path / "downloads").rglob("*") if path.stem in ("optimizer", "v1-5-pruned")]
@@ -180,7 +150,7 @@ def test_a_pickle_with_code_is_not_run(published, tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("unet/config.json", {"_class_name": "UNet2DConditionModelMultiviewT"}, "image models"),
+        ("unet/config.json", {"_class_name": "UNet2DConditionModel"}, "MagicDrive's unet is"),
         ("unet/config.json", {"act_fn": "mish"}, "act_fn"),
         ("unet/config.json", {"cross_attention_dim": 32}, "has shape"),
         ("controlnet/config.json", {"map_embedder_cls": "os.system"}, "map embedder system"),

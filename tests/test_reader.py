@@ -77,7 +77,7 @@ def test_tracks_and_velocities_without_images(minival):
     assert (len(scenes), len(notes), len(set(notes["track"]))) == (81, 4514, 218)
     expected = [tables.box_velocity(token)[:2] for token in notes["token"]]
     np.testing.assert_allclose(np.concatenate([boxes.velocities for boxes in world]), expected, atol=1e-4)
-    with pytest.raises(InputError, match="Cannot read an image"):
+    with pytest.raises(InputError, match="Cannot read the image"):
         scenes[0].images()
 
 

@@ -1,6 +1,6 @@
 """Links: for each latent cell, where another view or the frame before shows the same point of the layout.
 
-Attention has to learn such correspondences, which takes a large model. Links hand a small one what it finds there.
+Attention has to learn such correspondences, which a small model is slow to do. Links hand it what is there.
 """
 
 from collections.abc import Sequence

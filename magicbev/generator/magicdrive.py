@@ -80,7 +80,7 @@ def read_info(run: Path) -> ModelInfo:
     """The record that the published checkpoints lack."""
     config = _config(run / "unet", "unet")
     height, width = config.get("img_size") or (224, 400)
-    video = _video_info(run, config["video_length"]) if config["_class_name"] == _VIDEO_UNET else None
+    video = _video_info(run, frames) if (frames := _video_length(config)) else None
     return ModelInfo(
         imagery="real",
         rigs="nuscenes",
@@ -91,6 +91,10 @@ def read_info(run: Path) -> ModelInfo:
         shared_noise=video is None,
         video=video,
     )
+
+
+def _video_length(config: dict[str, Any]) -> int | None:
+    return config.get("video_length") if config["_class_name"] == _VIDEO_UNET else None
 
 
 def _video_info(run: Path, frames: int) -> VideoInfo:
@@ -111,7 +115,7 @@ def load_unet(folder: Path, dtype: torch.dtype = torch.float32) -> MultiViewUNet
     """A published `unet/` folder."""
     config = _config(folder, "unet")
     settings = {"neighbour_attention": config["neighboring_attn_type"], "connector": config["zero_module_type"]}
-    settings["temporal_frames"] = config["video_length"] if config["_class_name"] == _VIDEO_UNET else None
+    settings["temporal_frames"] = _video_length(config)
     with init_empty_weights():
         model = MultiViewUNet(**_trunk_settings(config), **settings)
     return _fill(model, folder, _RENAMES, dtype)

@@ -143,12 +143,10 @@ class MagicBEVPipeline(DiffusionPipeline):
         with checkpoints.without_progress_bars():
             super().save_pretrained(str(save_directory), **options)
 
-    def push_to_hub(
-        self, repo_id: str, private: bool | None = None, token: str | None = None, score: str | Path | None = None
-    ) -> None:
+    def push_to_hub(self, repo_id: str, *, score: str | Path | None = None, **options: Any) -> None:
         """Upload what `save_pretrained` writes. The figures of a `score` folder go into the model card."""
         self.info = self.info.scored(score)
-        hub.upload(self.save_pretrained, repo_id, private, token)
+        hub.upload(self.save_pretrained, repo_id, **options)
 
     def set_attention_backend(self, backend: str) -> None:
         """Use one of diffusers' attention kernels, such as `xformers`, in both networks."""

@@ -128,9 +128,7 @@ class Head(nn.Module, ABC):
         self.load_state_dict(weights)
         return self.eval()
 
-    def push_to_hub(
-        self, repo_id: str, private: bool | None = None, token: str | None = None, score: str | Path | None = None
-    ) -> None:
+    def push_to_hub(self, repo_id: str, *, score: str | Path | None = None, **options: Any) -> None:
         """Upload what `save_pretrained` writes. The figures of a `score` folder go into the model card."""
         self.info = self.info.scored(score)
-        hub.upload(self.save_pretrained, repo_id, private, token)
+        hub.upload(self.save_pretrained, repo_id, **options)

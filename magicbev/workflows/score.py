@@ -93,9 +93,7 @@ def score(
         )
         protocol_heads["results"] = {"file": str(results)}
     if len(source.clips) < _FEW_CLIPS or len(frames) < _FEW_FRAMES:
-        warnings.append(
-            f"Too few to rely on: {len(frames)} samples in {len(source.clips)} clips. Use 100 in 20, or more."
-        )
+        warnings.append(f"Too few samples to rely on. Use at least {_FEW_FRAMES}, from {_FEW_CLIPS} or more clips.")
 
     result = _plain(
         {

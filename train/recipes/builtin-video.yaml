@@ -14,7 +14,7 @@ trained:
   - unet.conv_out.*
 given_timestep: 80
 given_share: 0.85
-scenes: 6000
+scenes: 2400
 scenes_per_step: 1.2
 reword_captions: true
 condition_dropout: 0.06
@@ -22,7 +22,7 @@ layer_dropout: 0.04
 noise_emphasis: 1.8
 min_snr: 4
 foreground_weight: 2.0
-steps: 20000
+steps: 3000
 batch_size: 12
 optimizer: muon
 learning_rate: 2.0e-3

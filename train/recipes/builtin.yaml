@@ -27,7 +27,7 @@ scheduler:
 num_inference_steps: 10
 guidance_scale: 1.5
 given_timestep: 80
-scenes: 6000
+scenes: 4000
 scenes_per_step: 1.0
 reword_captions: true
 condition_dropout: 0.06
@@ -37,7 +37,7 @@ given_share: 0.12
 noise_emphasis: 1.8
 min_snr: 4
 foreground_weight: 2.0
-steps: 20000
+steps: 6000
 batch_size: 24
 optimizer: muon
 learning_rate: 2.0e-3
