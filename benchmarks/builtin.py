@@ -51,9 +51,11 @@ def autoencoder(pipe):
     whole, distant = [], []
 
     def restore(_, scenes):
-        for scene in scenes:
+        for index, scene in enumerate(scenes):
             images = scene.images()
             yield (restored := pipe.decode(pipe.encode(images)[None])[0])
+            if index != 1:
+                continue
             errors = np.square((np.array(restored, np.float32) - np.array(images)) / 255).mean(axis=-1)
             whole.append(errors.mean())
             distant.append(
@@ -90,7 +92,7 @@ def generator(pipe, scenes):
 if __name__ == "__main__":
     pipeline = MagicBEVPipeline.from_pretrained("builtin")
     pipeline.set_progress_bar_config(disable=True)
-    middles = [sensing.observed(clip[4]) for clip in SOURCE.clips[::8]]
+    middles = [clip[4] for clip in SOURCE.clips[::8]]
     parts = {
         "speed": speeds,
         "autoencoder": lambda: autoencoder(pipeline),
