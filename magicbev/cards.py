@@ -11,7 +11,7 @@ from magicbev.errors import InputError
 from magicbev.hub import read_json
 from magicbev.storage import Spec
 
-_HEADLINES = ("mAP", "NDS", "road IoU", "vehicle IoU")
+HEADLINES = ("mAP", "NDS", "road IoU", "vehicle IoU", "AMOTA", "drivable IoU", "minADE", "L2 (UniAD)", "Chamfer at 1 s")
 
 
 class Provenance(Spec):
@@ -46,7 +46,7 @@ class Trained(Spec):
         figures = {
             f"{name} by {Path(head).name}, on {where}": own[name]["value"]
             for head, own in result["heads"].items()
-            for name in _HEADLINES
+            for name in HEADLINES
             if name in own
         }
         return self.model_copy(update={"provenance": known.model_copy(update={"figures": known.figures | figures})})

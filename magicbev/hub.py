@@ -1,5 +1,6 @@
 """What all checkpoints share: finding one in a folder or on the Hugging Face hub, and reading it safely."""
 
+import codecs
 import hashlib
 import json
 import pickle
@@ -82,6 +83,25 @@ def read_pickle(path: Path) -> Any:
         ) from None
     except (OSError, RuntimeError, EOFError, LookupError) as error:
         raise InputError(f"Cannot read {path}. Download it again. ({str(error).partition('. ')[0]})") from None
+
+
+class _ArrayUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        array = np.zeros(1)
+        allowed = [array.__reduce__()[0], array.__reduce_ex__(5)[0], array[0].__reduce__()[0], np.ndarray, np.dtype]
+        for each in [*allowed, codecs.encode]:
+            if each.__name__ == name and module.partition(".")[0] in ("numpy", "_codecs"):
+                return each
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
+def read_arrays(path: Path) -> Any:
+    """A plain pickle, if it holds nothing but NumPy arrays and plain values."""
+    try:
+        with path.open("rb") as file:
+            return _ArrayUnpickler(file).load()
+    except (OSError, pickle.UnpicklingError, EOFError, ValueError, TypeError, LookupError) as error:
+        raise InputError(f"Cannot read {path} as NumPy arrays: {error}") from None
 
 
 def weights_digest(model: torch.nn.Module) -> str:

@@ -15,7 +15,8 @@ from magicbev.heads.bevdet import BEVDet, losses, views
 from magicbev.heads.bevdet.config import Augmentation
 from magicbev.heads.layers.pooling import Frustum, pool
 from magicbev.heads.registry import BUNDLED, head_class
-from magicbev.scene import Observation
+from magicbev.scene import Observation, sensing
+from magicbev.scene.perception import Beams
 from magicbev.scene.scene import Pictures
 
 SMALL = {
@@ -33,7 +34,19 @@ SMALL = {
     "min_score": 0.0,
 }
 FULL = SMALL | {"history": 1, "segmentation": True, "depth_weight": 1}
+ENCODER = {"cells": 16, "width": 16, "heads": 2, "layers": 2, "image_points": 4, "history": 1, "dropout": 0}
+LIFTING, RESNET = ENCODER | {"bevdet": SMALL}, ENCODER | {"backbone": "resnet50", "input_size": (30, 50)}
+UNIAD = {
+    **dict.fromkeys(("track_layers", "map_layers", "motion_layers"), 2),
+    **{"track_queries": 30, "map_queries": 8, "mask_layers": (1, 1), "occupancy_cells": 16, "plan_layers": 1},
+    **{"birth_score": 0, "keep_score": 0, "least_overlaps": (0, 0)},
+}
+VIDAR = {"latent_layer": 0, "latent_groups": 4, "decoder_layers": 1, "heights": 4, "most_rays": 200}
 VARIANTS = {
+    "uniad": ("uniad", LIFTING | UNIAD | {"proposals": True, "velocity_prior": True, "smooth_targets": False}),
+    "uniad-published": ("uniad", LIFTING | UNIAD | {"convention": "bevformer", "accidents": True, "map_levels": 4}),
+    "vidar": ("vidar", LIFTING | VIDAR | {"slots": 1}),
+    "vidar-published": ("vidar", RESNET | VIDAR | {"convention": "vidar"}),
     "bevdet": ("bevdet", SMALL),
     "bevdet-4d": (
         "bevdet",
@@ -52,9 +65,21 @@ def scenes():
     return [replace(scene, recording=Pictures(scene.images(), scene.recording)) for scene in moments]
 
 
+def observed(scene):
+    beams = Beams.towards(sensing.returns(scene)[0][::50], scene)
+    return Observation.of(scene, beams=[beams, beams])
+
+
+def gist(prediction):
+    if prediction.clouds:
+        return np.ravel(prediction.clouds)
+    return np.r_[
+        100 * prediction.scores[:5], prediction.boxes.centers[0], [] if prediction.plan is None else prediction.plan[-1]
+    ]
+
+
 def assert_alike(first, second):
-    np.testing.assert_allclose(first.scores[:5], second.scores[:5], atol=1e-5)
-    np.testing.assert_allclose(first.boxes.centers[0], second.boxes.centers[0], atol=1e-3)
+    np.testing.assert_allclose(gist(first), gist(second), atol=1e-3)
 
 
 def test_every_bundled_head_is_covered():
@@ -72,7 +97,7 @@ class TestContract:
     def test_save_and_load(self, head, variant, scenes, tmp_path):
         head.info = HeadInfo(imagery="simulator", trained_on="nothing")
         head.save_pretrained(tmp_path)
-        loaded, observations = load_head(VARIANTS[variant][0], tmp_path), [Observation.of(scenes[0])]
+        loaded, observations = load_head(VARIANTS[variant][0], tmp_path), [observed(scenes[0])]
         assert (loaded.info, loaded.config) == (head.info, head.config) and "nothing" in (
             tmp_path / "README.md"
         ).read_text()
@@ -84,41 +109,67 @@ class TestContract:
         assert total.isfinite() and all(weight.grad.isfinite().all() for weight in head.parameters())
 
     def test_a_prediction_does_not_depend_on_its_batch(self, head, scenes):
-        earlier, now, other = map(Observation.of, scenes)
+        earlier, now, other = map(observed, scenes)
         (state,) = head.predict([earlier])[1]
         together = head.predict([other, now], [None, state])[0]
         assert_alike(together[0], head.predict([other])[0][0])
         assert_alike(together[1], head.predict([now], [state])[0][0])
-        assert np.array_equal(
-            head.predict([now])[0][0].scores[:5], head.predict([now], [state])[0][0].scores[:5]
-        ) != bool(head.history)
+        alone, after = (gist(head.predict([now], states)[0][0]) for states in (None, [state]))
+        assert np.array_equal(alone, after) != bool(head.history)
 
     def test_training_sees_the_maps_that_predicting_does(self, head, scenes):
         (earlier, now, other), seen = scenes, []
-        head.center_head.register_forward_hook(lambda _, given, maps: seen.append(maps["heatmap"]))
-        head.predict([Observation.of(other), Observation.of(now)], [None, *head.predict([Observation.of(earlier)])[1]])
+        earlier, now = (replace(each, can_bus={"vel": [5, 0, 0]}) for each in (earlier, now))
+        (head.encoder if head.future else head.bev_encoder).register_forward_hook(
+            lambda _, given, bev: seen.append(bev)
+        )
+        head.predict([observed(other), observed(now)], [None, *head.predict([observed(earlier)])[1]])
+        predicted = seen[-1]
         head.loss([Example(other), Example(now, [earlier])])
-        torch.testing.assert_close(seen[-1], seen[-2], atol=1e-4, rtol=0)
+        torch.testing.assert_close(seen[-1], predicted, atol=1e-4, rtol=0)
 
     def test_saturated_logits_under_autocast(self, head, scenes):
         for weight in head.parameters():
             weight.data *= 30 if weight.ndim == 1 else 1
         with torch.autocast("cpu", torch.bfloat16):
-            parts = head.train().loss([Example(scenes[1], [scenes[0]], np.random.default_rng(0)), Example(scenes[2])])
+            examples = Example(scenes[1], [scenes[0]], np.random.default_rng(0)), Example(scenes[0], future=[scenes[1]])
+            parts = head.train().loss([*examples, Example(scenes[2])])
         sum(parts.values()).backward()
         assert all(loss.dtype == torch.float32 and loss.isfinite() for loss in parts.values())
         assert all(weight.grad.isfinite().all() for weight in head.parameters())
 
     def test_one_batch_can_be_overfitted(self, head, scenes):
-        optimizer, scene = torch.optim.Adam(head.train().parameters(), 4e-3), scenes[2]
-        scene = replace(scene, recording=Pictures(scene.images()))
-        for _ in range(100):
-            optimizer.zero_grad()
-            sum(head.loss([Example(scene)]).values()).backward()
-            optimizer.step()
-        best = head.eval().predict([Observation.of(scene)])[0][0].boxes[:3]
-        apart = np.linalg.norm(best.centers[:, None] - scene.boxes.centers, axis=-1)
-        assert (apart + 99 * (best.labels[:, None] != scene.boxes.labels)).min(axis=1).max() < 2
+        (assert_every_loss_falls if head.future else assert_boxes_are_learned)(head, scenes)
+
+
+def assert_boxes_are_learned(head, scenes):
+    optimizer, scene = torch.optim.Adam(head.train().parameters(), 4e-3), scenes[2]
+    scene = replace(scene, recording=Pictures(scene.images()))
+    for _ in range(100):
+        optimizer.zero_grad()
+        sum(head.loss([Example(scene)]).values()).backward()
+        optimizer.step()
+    best = head.eval().predict([Observation.of(scene)])[0][0].boxes[:3]
+    apart = np.linalg.norm(best.centers[:, None] - scene.boxes.centers, axis=-1)
+    assert (apart + 99 * (best.labels[:, None] != scene.boxes.labels)).min(axis=1).max() < 2
+
+
+def assert_every_loss_falls(head, scenes):
+    """Over fixed image features, which are most of the cost."""
+    batch = head.collate([Example(scenes[0], future=[scenes[1]])])
+    with torch.no_grad():
+        features = head.encoder.backbone(batch[0].shots[0], head.device)
+    head.encoder.backbone.forward = lambda *_: features
+    optimizer = torch.optim.Adam(head.train().parameters(), 3e-3)
+    history = []
+    for _ in range(60):
+        optimizer.zero_grad()
+        sum((losses := head.loss(batch)).values()).backward()
+        optimizer.step()
+        history.append({name: loss.item() for name, loss in losses.items()})
+    for name in losses.keys() - {"collision"}:
+        series = [each[name] for each in history if each[name]]
+        assert np.mean(series[-5:]) < 0.85 * series[0], name
 
 
 def test_pooling_equals_the_full_product_forward_and_backward():

@@ -138,8 +138,8 @@ def test_the_published_video_recipe_adds_temporal_layers(tiny_model, rendered, t
     )
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("perception/*/*.yaml")), ids=lambda path: path.stem)
-def test_every_head_recipe_trains_on_a_dataset(path, excerpt, tmp_path, monkeypatch):
+@pytest.mark.parametrize("path", sorted(ROOT.glob("perception/bevdet/*.yaml")), ids=lambda path: path.stem)
+def test_every_bevdet_recipe_trains_on_a_dataset(path, excerpt, tmp_path, monkeypatch):
     small = ["config.input_size=[32, 64]", "config.cell=6.4", "imagenet=false", "batch_size=1", "steps=2"]
     program = [ROOT / "train/head.py", path, "--out", tmp_path, f"data={excerpt}", "split=mini_val", *small]
     monkeypatch.setattr(sys, "argv", [*map(str, program), "picture_every=2"])

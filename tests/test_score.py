@@ -110,7 +110,7 @@ def test_a_temporal_head_gets_the_frame_one_interval_back(rendered):
     head, scene = Oracle(interval=0.5), open_source(rendered).clips[0][0]
     follower = Follower(head, temporal=True)
     for seconds in (0, 0.25, 0.5, 0.75, 1.3, 3):
-        follower.predict(replace(scene, timestamp=seconds * 1e6))
+        follower.predict(Observation.of(replace(scene, timestamp=seconds * 1e6)))
     assert head.given == [None, None, 0, 0.25e6, 0.75e6, None]
 
 

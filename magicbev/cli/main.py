@@ -117,11 +117,12 @@ def score(
     dino: Annotated[bool, Option("--dino", help="Add the Frechet distance on DINOv2. Downloads its weights.")] = False,
 ) -> None:
     """Check whether images show what their labels say."""
+    from magicbev.cards import HEADLINES
     from magicbev.workflows.score import score
 
     result = score(data, out, head or (), split=split, reference=reference, results=results, fid=fid, dino=dino)
     for name, figures in result["heads"].items():
-        for figure in ("mAP", "NDS", "road IoU", "vehicle IoU"):
+        for figure in HEADLINES:
             if known := {key: value for key, value in figures.get(figure, {}).items() if value is not None}:
                 print(f"{name} {figure}: " + ", ".join(f"{key} {value:.3f}" for key, value in known.items()))
     for figure, values in result["images"].items():

@@ -8,11 +8,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from magicbev.generator.attention import zeroed
 from magicbev.generator.context import Context
-from magicbev.scene.correspondence import Places, Sight
+from magicbev.scene.correspondence import Places, Sight, read_stacked, stacked_grid
 
 _OVERLAP_SCENERY = 30.0
 # Buildings and trees are not in the layout, so the frame before is also read at these distances along each ray.
@@ -40,10 +39,8 @@ def sampling_grid(links: Tensor, frames: int, back: int) -> Tensor:
     """Links to the scene `back` before, as grids (R, K * h, w, 2) over all rows stacked into one image."""
     scenes, views, _, height, width, _ = links.shape
     scene = torch.arange(scenes, device=links.device).view(-1, 1, 1, 1, 1)
-    x, y, view = links.float().unbind(dim=-1)
-    # Kept half a cell from the edge, so that no row bleeds into the next.
-    x, y = x.clamp(0.5 / width, 1 - 0.5 / width), y.clamp(0.5 / height, 1 - 0.5 / height)
-    grid = 2 * torch.stack([x, ((scene - back) * views + view + y) / (scenes * views)], dim=-1) - 1
+    position, view = links[..., :2].float(), links[..., 2].float()
+    grid = stacked_grid(position, (scene - back) * views + view, scenes * views, (height, width))
     return grid.where(((view >= 0) & (scene % frames >= back))[..., None], -9).view(scenes * views, -1, width, 2)
 
 
@@ -60,7 +57,6 @@ class LinkEncoder(nn.Sequential):
         rows, _, height, width = sample.shape
         ones = torch.ones_like(sample[:, :1], dtype=torch.float32)
         own = torch.cat([sample.float(), ones * (1 - timestep.view(-1, 1, 1, 1) / 1000), ones], dim=1)
-        stacked = context.whole(self, own).transpose(0, 1).flatten(1, 2)
-        found = functional.grid_sample(stacked[None], grid.flatten(0, 1)[None], align_corners=False)
+        found = read_stacked(context.whole(self, own), grid)
         found = found.view(own.shape[1], rows, -1, height, width).transpose(0, 1).flatten(1, 2)
         return super().forward(torch.cat([hidden, own.to(hidden), found.to(hidden)], dim=1))

@@ -1,7 +1,7 @@
 """The contract that our heads and users' own models meet."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -42,6 +42,8 @@ class Example:
     """Earlier frames of its clip, the latest first. Near a clip's start there are fewer than the head asks for."""
     rng: np.random.Generator | None = None
     """The source of augmentation, or None for none."""
+    future: Sequence[Scene] = ()
+    """Later frames, the next first."""
 
 
 class Head(nn.Module, ABC):
@@ -53,6 +55,9 @@ class Head(nn.Module, ABC):
     needs_lidar = False
     history = 0
     """How many earlier frames `loss` wants."""
+    future = 0
+    """And how many later ones. Above 0, the head follows and forecasts, so it takes video in steps of half a second."""
+    needs_beams = False
 
     def __init__(self, **config: Any) -> None:
         super().__init__()
@@ -67,6 +72,13 @@ class Head(nn.Module, ABC):
 
         A state is what this method returned for the frame before, or None at the start of a clip.
         """
+
+    def survey(self, examples: Iterable[Example]) -> None:
+        """Called before training with some of its examples, for settings that come from the data."""
+
+    def continued(self, source: object, **config: Any) -> Self:
+        """A head with these weights, to be trained on with some of its settings changed."""
+        return type(self)(**self.saved_config | config).filled(self.state_dict(), source)
 
     def collate(self, examples: Sequence[Example]) -> Any:
         """What training hands to `loss`. This runs in the loader's workers, so it is the place to read images."""

@@ -25,7 +25,17 @@ BUNDLED = {
         "magicbev.heads.bevdet:BEVDet",
         "--head bevdet=bevdet-r50-4d-depth-cbgs.pth, with that file or another of branch dev2.1's from the table at "
         "https://github.com/HuangJunJie2017/BEVDet",
-    )
+    ),
+    "uniad": Bundled(
+        "magicbev.heads.uniad:UniAD",
+        "--head uniad=uniad_base_e2e.pth, with that file and motion_anchor_infos_mode6.pkl in one folder, from the "
+        "releases of https://github.com/OpenDriveLab/UniAD",
+    ),
+    "vidar": Bundled(
+        "magicbev.heads.vidar:ViDAR",
+        "--head vidar=FILE.pth, with the nus-1-8-3future checkpoint from the table at "
+        "https://github.com/OpenDriveLab/ViDAR",
+    ),
 }
 
 
@@ -51,7 +61,7 @@ def load_head(name: str, weights: str | Path | None = None, **hub_options: Any) 
     """A head, ready to predict.
 
     Args:
-        name: `bevdet`, or `module:Class` for your own.
+        name: `bevdet`, `uniad`, `vidar`, or `module:Class` for your own.
         weights: a folder, a hub id or a published file. Without one, a bundled head has its built-in weights,
             and your own class is made without arguments.
     """

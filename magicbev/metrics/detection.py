@@ -71,7 +71,7 @@ class Matches:
                     f"nuScenes scores at most 500 boxes a sample, got {len(prediction.scores)}. Keep the best."
                 )
             for each, sorted_boxes in ((Prediction(own.boxes, np.zeros(len(own.boxes))), truths), (prediction, found)):
-                boxes = _devkit_boxes(each, own, band, str(frame))
+                boxes = devkit_boxes(each, own, band, str(frame))
                 for name in CLASSES:
                     sorted_boxes[name].add_boxes(str(frame), [box for box in boxes if box.detection_name == name])
         self._classes = {name: _match(name, truths[name], found[name]) for name in CLASSES}
@@ -105,7 +105,8 @@ class Matches:
         return 2 * hits / np.where(total, total, np.nan)
 
 
-def _devkit_boxes(prediction: Prediction, labels: Labels, band: tuple[float, float], token: str) -> list[DetectionBox]:
+def devkit_boxes(prediction: Prediction, labels: Labels, band: tuple[float, float], token: str) -> list[DetectionBox]:
+    """Those of the boxes that count, in the world."""
     boxes = prediction.boxes or Boxes()
     kept = labels.counted(boxes, band)
     rows = submission_rows(Prediction(boxes[kept], prediction.scores[kept]), token, labels.world_from_ego)
@@ -119,7 +120,7 @@ def _match(name: str, truths: EvalBoxes, found: EvalBoxes) -> _ClassMatches:
     boxes = found.all
     scores = np.array([box.detection_score for box in boxes])
     order = np.argsort(scores, kind="stable")[::-1]
-    pairs = [_devkit_pairs(name, truths, found, threshold) for threshold in CONFIG.dist_ths]
+    pairs = [devkit_pairs(name, truths, found, threshold) for threshold in CONFIG.dist_ths]
     hits = np.array([[id(box) in each for box in boxes] for each in pairs], bool)
     errors, period = np.full((len(ERRORS), len(boxes)), np.nan), np.pi if name == "barrier" else 2 * np.pi
     for index, box in enumerate(boxes):
@@ -135,7 +136,7 @@ def _match(name: str, truths: EvalBoxes, found: EvalBoxes) -> _ClassMatches:
     return _ClassMatches(counts, frames[order], scores[order], hits[:, order], errors[:, order])
 
 
-def _devkit_pairs(name: str, truths: EvalBoxes, found: EvalBoxes, threshold: float) -> dict[int, DetectionBox]:
+def devkit_pairs(name: str, truths: EvalBoxes, found: EvalBoxes, threshold: float) -> dict[int, DetectionBox]:
     """The label that the devkit gives each detection. It returns only curves, so watch the distances it asks for."""
     nearest: dict[int, tuple[float, Any]] = {}
 
@@ -149,23 +150,29 @@ def _devkit_pairs(name: str, truths: EvalBoxes, found: EvalBoxes, threshold: flo
     return {key: truth for key, (_, truth) in nearest.items()}
 
 
+def curves(hits: np.ndarray, scores: np.ndarray, truths: int, errors: dict[str, np.ndarray]) -> DetectionMetricData:
+    """The devkit's precision and running errors by recall, of detections that come best first."""
+    result = DetectionMetricData.no_predictions()
+    if hits.any():
+        recall = hits.cumsum() / truths
+        result.precision = np.interp(result.recall, recall, hits.cumsum() / np.arange(1, len(hits) + 1), right=0)
+        result.confidence = np.interp(result.recall, recall, scores, right=0)
+        for name, values in errors.items():
+            setattr(result, name, np.interp(result.confidence, scores[hits][::-1], utils.cummean(values[hits])[::-1]))
+    return result
+
+
 def _class_figures(name: str, matches: _ClassMatches, weights: np.ndarray) -> dict[str, float]:
     rows = np.repeat(np.arange(len(matches.frames)), weights[matches.frames])
     figures, precisions = {}, []
     for threshold, hits in zip(CONFIG.dist_ths, matches.hits[:, rows], strict=True):
-        curves, with_errors = DetectionMetricData.no_predictions(), threshold == CONFIG.dist_th_tp
-        if hits.any():
-            scores, recall = matches.scores[rows], hits.cumsum() / (matches.truths @ weights)
-            curves.precision = np.interp(curves.recall, recall, hits.cumsum() / np.arange(1, len(hits) + 1), right=0)
-            curves.confidence = np.interp(curves.recall, recall, scores, right=0)
-            for error, values in zip(
-                ERRORS.values(), matches.errors[:, rows[hits]] if with_errors else (), strict=False
-            ):
-                setattr(curves, error, np.interp(curves.confidence, scores[hits][::-1], utils.cummean(values)[::-1]))
-        precisions.append(algo.calc_ap(curves, CONFIG.min_recall, CONFIG.min_precision))
-        if with_errors:
-            defined = (error for error in ERRORS.values() if error not in _UNDEFINED.get(name, ()))
-            figures = {error: algo.calc_tp(curves, CONFIG.min_recall, error) for error in defined}
+        errors = (
+            dict(zip(ERRORS.values(), matches.errors[:, rows], strict=True)) if threshold == CONFIG.dist_th_tp else {}
+        )
+        own = curves(hits, matches.scores[rows], matches.truths @ weights, errors)
+        precisions.append(algo.calc_ap(own, CONFIG.min_recall, CONFIG.min_precision))
+        defined = (error for error in errors if error not in _UNDEFINED.get(name, ()))
+        figures |= {error: algo.calc_tp(own, CONFIG.min_recall, error) for error in defined}
     return {"AP": float(np.mean(precisions)), **figures}
 
 

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional
 
 from magicbev.scene import Rig, Scene
-from magicbev.scene.correspondence import Sight
+from magicbev.scene.correspondence import Sight, read_stacked, stacked_grid
 
 MAX_INTERVAL = 0.75
 """Seconds, beyond which two frames share too little to be compared."""
@@ -44,12 +43,7 @@ def motion_errors(before: Seen, now: Seen) -> np.ndarray:
     """
     sight, places = now.sight, now.sight.at_moment(before.sight)
     seen = (places.view >= 0) & (places.depth_behind < _DEPTH_SLACK[0] + _DEPTH_SLACK[1] * sight.distance)
-    x, y = places.position.unbind(dim=-1)
-    grid = (
-        2 * torch.stack([x, (places.view + y.clamp(0.5 / _SIZE[0], 1 - 0.5 / _SIZE[0])) / len(before.pixels)], -1) - 1
-    )
-    stacked = before.pixels.transpose(0, 1).flatten(1, 2)[None]
-    then = functional.grid_sample(stacked, grid.flatten(0, 1)[None], "bilinear", "border", False)[0].view(3, *x.shape)
+    then = read_stacked(before.pixels, stacked_grid(places.position, places.view, len(before.pixels), _SIZE))
     totals = []
     for region in (sight.box >= 0, (sight.box < 0) & (sight.distance < _GROUND_REACH)):
         own, earlier = now.pixels.transpose(0, 1)[:, seen & region], then[:, seen & region]

@@ -26,6 +26,7 @@ CLASSES = tuple(_TABLE)
 DEFAULT_SIZES = tuple(size for size, _ in _TABLE.values())
 CATEGORIES = tuple(categories[0] for _, categories in _TABLE.values())
 CLASS_IDS = {name: index for index, label in enumerate(CLASSES) for name in (label, *_TABLE[label][1])}
+VEHICLES = sorted({index for name, index in CLASS_IDS.items() if name.startswith("vehicle.")})
 IGNORED = -1
 """The label of a dataset's other categories, such as bicycle racks: carried into exports, and never drawn."""
 

@@ -1,11 +1,13 @@
 """Where another camera, or another moment, sees the same point. Only the layout is known: its boxes and the ground."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from magicbev.scene import frames
 from magicbev.scene.raycast import Rays, Solids, cast
@@ -26,6 +28,19 @@ class Places:
     """(V, H, W, 2) across and down that image, from 0 to 1."""
     depth_behind: Tensor
     """How many metres the point lies behind the surface seen there. The far side of a box lies behind its near one."""
+
+
+def stacked_grid(position: Tensor, row: Tensor, rows: int, size: Sequence[int]) -> Tensor:
+    """For `read_stacked`, from positions (..., 2) in the images numbered `row` (...), of so many of this size."""
+    # Kept half a cell from the edge, so that no image bleeds into the next.
+    x, y = (own.clamp(0.5 / side, 1 - 0.5 / side) for own, side in zip(position.unbind(-1), size[::-1], strict=True))
+    return 2 * torch.stack([x, (row + y) / rows], dim=-1) - 1
+
+
+def read_stacked(images: Tensor, grid: Tensor) -> Tensor:
+    """(C, R, h, w) bilinear readings of images (rows, C, H, W), any of which each point of (R, h, w, 2) may name."""
+    stacked = images.transpose(0, 1).flatten(1, 2)[None]
+    return functional.grid_sample(stacked, grid.flatten(0, 1)[None], align_corners=False).view(-1, *grid.shape[:3])
 
 
 class Sight:

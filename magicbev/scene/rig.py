@@ -176,6 +176,12 @@ class Rig:
         matrices[:, 1, 2] = 900 - height * 1600 / width
         return matrices
 
+    @property
+    def ego_from_bev(self) -> np.ndarray:
+        """The frame of UniAD's and ViDAR's grids, x right and y ahead: the LiDAR's if it is mounted as nuScenes' is."""
+        apart = np.abs(self.ego_from_lidar - _NUSCENES_LIDAR).max()
+        return self.ego_from_lidar if apart < 0.1 else _NUSCENES_LIDAR
+
     @cached_property
     def neighbours(self) -> np.ndarray:
         """(V, 2) the camera that continues each view on its left and on its right, or `NO_NEIGHBOUR`."""

@@ -29,6 +29,11 @@ T = TypeVar("T")
 class Recording(ABC):
     """What the sensors saw at one moment, read or rendered only when asked for."""
 
+    synthetic_lidar = True
+    """Whether the sweep was cast, not measured."""
+    pose_sign = 1
+    """Of the ego quaternion's scalar part as it was stored. It changes no pose, but published heads have learned it."""
+
     @abstractmethod
     def images(self) -> list[Image.Image]:
         """One RGB image per camera, of the rig's sizes."""
@@ -53,6 +58,10 @@ class Pictures(Recording):
     views: Sequence[Image.Image]
     rest: Recording | None = None
     """Where the LiDAR comes from."""
+
+    def __post_init__(self) -> None:
+        for name in ("synthetic_lidar", "pose_sign") if self.rest else ():
+            object.__setattr__(self, name, getattr(self.rest, name))
 
     def images(self) -> list[Image.Image]:
         return list(self.views)

@@ -1,5 +1,6 @@
 """What sensors would measure of a layout: a LiDAR sweep, and each box's point count and visibility."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -38,6 +39,19 @@ def sweep(rig: Rig, solids: Solids, reflectivity: np.ndarray | None = None) -> n
     return np.column_stack([points, intensities[solid[ring, shot]].round(), ring]).astype(np.float32)
 
 
+def returns(scene: Scene) -> tuple[np.ndarray, bool]:
+    """(N, 3) ego-frame LiDAR returns but for the car's own, and whether they are synthetic.
+
+    A scene without a sweep gets one cast from its layout, which holds only the rays that hit a box or the ground.
+    """
+    recorded = scene.recording.lidar() if scene.recording else None
+    points = sweep(scene.rig, Solids.cuboids(scene.boxes)) if recorded is None else recorded
+    points = frames.transform(scene.rig.ego_from_lidar, points[:, :3])
+    right, ahead, _ = frames.transform(np.linalg.inv(scene.rig.ego_from_bev), points).T
+    is_synthetic = recorded is None or scene.recording is None or scene.recording.synthetic_lidar
+    return points[(np.abs(right) > 0.8) | (ahead < -1.5) | (ahead > 2.5)], is_synthetic
+
+
 def visible_shares(boxes: Boxes, cameras: Rig, occluders: Solids | None = None) -> np.ndarray:
     """(N,) how much of each box's outline the cameras see past the other boxes and the occluders."""
     solids = Solids.cuboids(boxes) if occluders is None else Solids.cuboids(boxes, occluders.centers.device) + occluders
@@ -48,16 +62,21 @@ def visible_shares(boxes: Boxes, cameras: Rig, occluders: Solids | None = None) 
 
 def count_points(boxes: Boxes, points: np.ndarray) -> np.ndarray:
     """(N,) how many ego-frame points (M, 3) lie in each box."""
-    points = points[np.argsort(points[:, 0])]
-    reach = np.linalg.norm(boxes.sizes, axis=1) / 2
-    starts, stops = np.searchsorted(points[:, 0], [boxes.centers[:, 0] - reach, boxes.centers[:, 0] + reach])
-    counts = [
-        (np.abs((points[start:stop] - center) @ rotation) <= size / 2).all(axis=1).sum()
-        for start, stop, center, rotation, size in zip(
-            starts, stops, boxes.centers, boxes.rotations, boxes.sizes, strict=True
-        )
-    ]
-    return np.array(counts, dtype=int)
+    return np.array([len(rows) for rows in _inside(boxes, points)], dtype=int)
+
+
+def within(boxes: Boxes, points: np.ndarray) -> np.ndarray:
+    """(M,) whether each point lies in any box."""
+    return np.isin(np.arange(len(points)), np.concatenate([[], *_inside(boxes, points)]))
+
+
+def _inside(boxes: Boxes, points: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows of the points in each box."""
+    order = np.argsort(points[:, 0])
+    points, reach = points[order], np.linalg.norm(boxes.sizes, axis=1) / 2
+    runs = np.searchsorted(points[:, 0], [boxes.centers[:, 0] - reach, boxes.centers[:, 0] + reach]).T
+    for (start, stop), center, rotation, size in zip(runs, boxes.centers, boxes.rotations, boxes.sizes, strict=True):
+        yield order[start:stop][(np.abs((points[start:stop] - center) @ rotation) <= size / 2).all(axis=1)]
 
 
 def observed(scene: Scene) -> Scene:

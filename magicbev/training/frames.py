@@ -65,6 +65,7 @@ class DatasetFrames(Frames):
         if len(kinds := {source.imagery for source in sources}) > 1 or len(datasets) < len(sources):
             raise InputError("data must name datasets of one kind of imagery, either simulator or real.")
         self.imagery, self.clips = str(kinds.pop()), [clip for source in sources for clip in source.clips]
+        self.is_video = all(source.is_video for source in sources)
         self._origins = [(source.name, source.fingerprint) for source in sources for _ in source.clips]
         self.keys = np.array([(c, frame) for c, clip in enumerate(self.clips) for frame in range(len(clip))], np.int32)
         is_last = self.keys[:, 1] >= length - 1

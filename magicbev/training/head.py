@@ -9,15 +9,17 @@ from PIL import Image
 from torch import Tensor
 
 from magicbev.cards import Provenance
+from magicbev.errors import InputError
 from magicbev.heads import Example, Head, HeadInfo, load_head
 from magicbev.heads.registry import head_class
 from magicbev.scene import Observation
+from magicbev.scene.perception import STEP, STEP_SLACK
 from magicbev.training.frames import DatasetFrames
-from magicbev.training.recipe import HeadRecipe
+from magicbev.training.recipe import HeadRecipe, matching
 from magicbev.training.task import Samples, Task
 from magicbev.viz import overview
 
-_SHOWN_SCORE = 0.25
+_SHOWN_SCORE, _SURVEYED = 0.25, 1000
 
 
 class HeadSamples(Samples):
@@ -27,13 +29,14 @@ class HeadSamples(Samples):
         self.frames, self.licence, self._head = frames, frames.licence, copy.deepcopy(head)
 
     def batch(self, step: int, rngs: list[np.random.Generator]) -> Any:
-        examples = []
-        for rng in rngs:
-            number, frame = self.frames.draw(rng, step)
-            clip = self.frames.clips[number]
-            history = [clip[frame - back] for back in range(1, min(frame, self._head.history) + 1)]
-            examples.append(Example(clip[frame], history, rng))
-        return self._head.collate(examples)
+        return self._head.collate([self.example(rng) for rng in rngs])
+
+    def example(self, rng: np.random.Generator) -> Example:
+        """One frame, between as many others as the head asks for."""
+        number, frame = self.frames.draw(rng, 0)
+        scenes = self.frames.clips[number].frames
+        history, future = scenes[:frame][::-1][: self._head.history], scenes[frame + 1 :][: self._head.future]
+        return Example(scenes[frame], list(history), rng, list(future))
 
 
 class HeadTask(Task):
@@ -43,23 +46,23 @@ class HeadTask(Task):
 
     def __init__(self, recipe: HeadRecipe) -> None:
         super().__init__()
-        frames, kind = DatasetFrames(recipe), head_class(recipe.head)
-        if recipe.start_from is None:
-            self.head = kind(**recipe.config)
-            if recipe.imagenet:
-                self.head.load_imagenet()
-        else:
-            trained = load_head(recipe.head, recipe.start_from)
-            self.head = kind(**trained.saved_config | recipe.config).filled(trained.state_dict(), recipe.start_from)
+        frames, self.head = DatasetFrames(recipe), _first_head(recipe)
         rigs, interval = frames.survey()
+        if self.head.future and not (interval and abs(interval - STEP) <= STEP_SLACK):
+            found = f"are {interval:.2f} s apart" if interval else "stand alone"
+            raise InputError(f"{recipe.head} learns from clips at 2 frames a second, and these frames {found}.")
+        if self.head.future and not frames.is_video:
+            raise InputError(f"{recipe.head} follows objects from frame to frame. Generate its data with --video.")
         views = np.degrees(np.concatenate([rig.fields_of_view for rig in rigs])).round(1)
         self.head.train().info = HeadInfo(
             imagery=frames.imagery,  # type: ignore[arg-type]
-            frame_interval=round(interval, 2) if self.head.history and interval else None,
+            frame_interval=round(interval, 2) if (self.head.history or self.head.future) and interval else None,
             fields_of_view=(views.min(), views.max()),
             trained_on=frames.description,
         )
-        self.samples = HeadSamples(frames, self.head)
+        _freeze(self.head, recipe.frozen)
+        self.samples, rng = HeadSamples(frames, self.head), np.random.default_rng(recipe.seed)
+        self.head.survey(self.samples.example(rng) for _ in range(min(len(frames.keys), _SURVEYED)))
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         losses = self.head.loss(batch)
@@ -74,3 +77,25 @@ class HeadTask(Task):
         (prediction,), _ = self.head.predict([Observation.of(scene, self.head.needs_lidar)])
         found = None if prediction.boxes is None else prediction.boxes[prediction.scores >= _SHOWN_SCORE]
         return overview(scene, scene.images(), found=found)
+
+
+def _first_head(recipe: HeadRecipe) -> Head:
+    kind = head_class(recipe.head)
+    if recipe.start_from:
+        return load_head(recipe.head, recipe.start_from).continued(recipe.start_from, **recipe.config)
+    for key, method in (("encoder_from", "over_encoder"), ("imagenet", "load_imagenet")):
+        if getattr(recipe, key) and not hasattr(kind, method):
+            raise InputError(f"{recipe.head} cannot start from {key}. Leave that out.")
+    head = kind.over_encoder(recipe.encoder_from, **recipe.config) if recipe.encoder_from else kind(**recipe.config)
+    if recipe.imagenet:
+        head.load_imagenet()
+    return head
+
+
+def _freeze(head: Head, patterns: list[str]) -> None:
+    """A part that is wholly frozen also keeps its norms' statistics."""
+    for name in matching([name for name, _ in head.named_parameters()], patterns):
+        head.get_parameter(name).requires_grad_(False)
+    for part in head.modules():
+        if (weights := list(part.parameters())) and not any(weight.requires_grad for weight in weights):
+            part.eval()

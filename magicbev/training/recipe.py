@@ -1,6 +1,7 @@
 """Recipes: everything about a training run, as typed YAML."""
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -191,6 +192,16 @@ class HeadRecipe(DataRecipe):
     """Arguments of its class. Beside `start_from`, they replace those that the weights were saved with."""
     imagenet: bool = False
     """Start its backbone from ImageNet weights."""
+    encoder_from: str | None = None
+    """Start a UniAD or a ViDAR from the encoder of another head, or of a published BEVFormer."""
+    frozen: Names = Field(default_factory=list)
+    """Patterns of weights to leave as they are, such as `encoder.backbone.*`."""
+
+    @model_validator(mode="after")
+    def _has_one_start(self) -> Self:
+        if self.encoder_from and (self.start_from or self.imagenet):
+            raise ValueError("encoder_from goes with neither start_from nor imagenet")
+        return self
 
 
 _RECIPES: dict[str, type[Recipe]] = {"autoencoder": AutoencoderRecipe, "generator": GeneratorRecipe, "head": HeadRecipe}
@@ -214,6 +225,14 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
     if (task := str(content.get("task"))) not in _RECIPES:
         raise InputError(f"{path}: {unknown('task', task, _RECIPES)}")
     return validate(_RECIPES[task], content, path)
+
+
+def matching(names: list[str], patterns: list[str]) -> set[str]:
+    """The names of weights that a recipe's patterns pick."""
+    matches = {pattern: {name for name in names if fnmatchcase(name, pattern)} for pattern in patterns}
+    for pattern in (pattern for pattern, own in matches.items() if not own):
+        raise InputError(f"No weight matches {pattern!r}. Their names are like {names[-1]}.")
+    return set().union(*matches.values())
 
 
 def _read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:

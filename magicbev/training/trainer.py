@@ -15,7 +15,7 @@ from magicbev.training.muon import Muon
 from magicbev.training.recipe import Recipe
 from magicbev.training.task import Task
 
-_TABLES = ("token_embedding", "position_embedding", "class_tokens", "null_")
+_TABLES = ("token_embedding", "position_embedding", "query_embedding", "class_tokens", "null_")
 
 
 class Trainer:

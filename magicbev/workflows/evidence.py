@@ -13,13 +13,17 @@ from magicbev.metrics import temporal
 from magicbev.metrics.consistency import overlap_errors
 from magicbev.metrics.detection import Labels
 from magicbev.metrics.frechet import Extractor
-from magicbev.scene import Clip, Prediction, Scene, sensing
-from magicbev.scene.perception import true_segmentation
+from magicbev.metrics.tallies import Tally
+from magicbev.scene import Clip, Observation, Prediction, Scene, outcomes, sensing
+from magicbev.scene.perception import PATH_STEPS, true_segmentation
 from magicbev.scene.scene import Pictures
+from magicbev.viz.forecast import Outlook
 from magicbev.workflows.judging import Follower, Judge
+from magicbev.workflows.timeline import HORIZONS, Timeline
 
 OWN, REFERENCE, REDUCED = "value", "reference", "reference_reduced"
 """The sets of images: the data's, the reference's, and the reference's at the generator's resolution."""
+SHUFFLED, _OUTLOOKS = "shuffled", 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +33,18 @@ class Evidence:
     clip: int
     frame: int
     token: str
+    timestamp: float
     conditions: list[str]
     labels: Labels
-    masks: dict[str, np.ndarray] | None
-    predictions: dict[str, list[Prediction]] = field(default_factory=dict)
+    masks: dict[str, np.ndarray] | None = None
+    paths: np.ndarray | None = None
+    """Where the labels go, if a head forecasts."""
+    predictions: dict[str, list[Prediction | None]] = field(default_factory=dict)
+    tallies: dict[int, dict[str, Tally]] = field(default_factory=dict)
+    """By forecasting judge, and then by set of images, control or baseline."""
+    outlooks: dict[int, Image.Image] = field(default_factory=dict)
+    synthetic: set[str] = field(default_factory=set)
+    """The sensors whose data was made from the layout."""
     had_history: list[bool] = field(default_factory=list)
     overlaps: dict[str, np.ndarray] = field(default_factory=dict)
     motion: dict[str, np.ndarray] = field(default_factory=dict)
@@ -67,19 +79,21 @@ class Examiner:
 
     def examine(self, number: int) -> list[Evidence]:
         """The evidence of one clip."""
-        clip, results = self.data.clips[number], []
-        interval = clip.interval
+        clips, results = self.data.clips, []
+        clip, timeline, other = clips[number], self._timeline(number), self._timeline((number + 1) % len(clips))
+        is_close = clip.interval <= temporal.MAX_INTERVAL
         followers: dict[str, list[Follower]] = {}
         latest: dict[str, tuple[float, temporal.Seen]] = {}
         for frame, scene in enumerate(clip.frames):
             if scene.token in self.interpolated:
                 continue
+            step = timeline.steps.get(frame) if any(judge.head.future for judge in self.judges) else None
             scene = sensing.observed(scene)  # what buildings hide cannot be found
             labels = Labels(scene.boxes, scene.ignored, scene.world_from_ego)
-            evidence = Evidence(number, frame, scene.token, conditions(scene.prompt), labels, None)
+            evidence = Evidence(number, frame, scene.token, scene.timestamp, conditions(scene.prompt), labels)
             for name, shown in self._image_sets(clip, scene).items():
                 own = followers.setdefault(name, [Follower(each.head, self.data.is_video) for each in self.judges])
-                evidence.predictions[name] = [follower.predict(shown) for follower in own]
+                evidence.predictions[name] = [_predict(each, shown, timeline, step) for each in own]
                 if name == OWN:
                     evidence.had_history.extend(follower.had_history for follower in own)
                 if name == REDUCED:
@@ -89,16 +103,45 @@ class Examiner:
                 cameras = cameras.cropped(*self.data.drawn) if self.data.drawn else cameras
                 evidence.overlaps[name] = overlap_errors(images, cameras)
                 evidence.features[name] = {kind: extract(images) for kind, extract in self.extractors.items()}
-                if interval <= temporal.MAX_INTERVAL:
+                if is_close:
                     seen = temporal.Seen.of(images, scene, cameras)
                     if name in latest and scene.timestamp - latest[name][0] <= 1e6 * temporal.MAX_INTERVAL:
                         evidence.motion[name] = temporal.motion_errors(latest[name][1], seen)
                     latest[name] = scene.timestamp, seen
-            if any(prediction.segmentation for prediction in evidence.predictions.get(OWN, ())):
+            if scene.token in self.given:
+                continue
+            if any(each and each.segmentation for each in evidence.predictions.get(OWN, ())):
                 evidence = replace(evidence, masks=true_segmentation(scene))
-            if scene.token not in self.given:
-                results.append(evidence)
+            results.append(evidence if step is None else self._with_forecasts(evidence, step, timeline, other))
         return results
+
+    def _with_forecasts(self, evidence: Evidence, step: int, timeline: Timeline, other: Timeline) -> Evidence:
+        """Grids and clouds are too large to keep, so they are scored at once, and shuffled against the next clip."""
+        scene, clips, predictions = timeline.scenes[step], len(self.data.clips), evidence.predictions
+        # A few clips are pictured, each at the last step that has every horizon.
+        is_pictured = evidence.clip % -(-clips // _OUTLOOKS) == 0 and step == max(
+            len(timeline.steps) - 1 - HORIZONS[-1], 0
+        )
+        for index, own in enumerate(predictions[OWN]):
+            if own is None or not self.judges[index].head.future:
+                continue
+            tallies = {name: timeline.tally(step, each[index] or own) for name, each in predictions.items()}
+            tallies |= {SHUFFLED: other.tally(min(step, len(other.steps) - 1), own)} if clips > 1 else {}
+            evidence.tallies[index] = tallies | timeline.baselines(step, own)
+            if is_pictured:
+                returns = {ahead: timeline.returns(step + ahead)[0] for ahead in HORIZONS if own.clouds}
+                evidence.outlooks[index] = Outlook(scene, timeline.after(step), own, returns).picture()
+            if own.clouds and timeline.returns(step)[1]:
+                evidence.synthetic.add("LiDAR")
+        evidence.synthetic.update(["CAN bus"] if scene.can_bus is None else [])
+        light = {
+            name: [p and replace(p, map=None, occupancy=None, clouds=None) for p in own]
+            for name, own in predictions.items()
+        }
+        return replace(evidence, predictions=light, paths=outcomes.paths(scene, timeline.after(step), PATH_STEPS))
+
+    def _timeline(self, number: int) -> Timeline:
+        return Timeline(self.data.clips[number], self.interpolated)
 
     def _marked(self, note: str) -> set[str]:
         return {sample["token"] for sample in self.data.record.get("samples", ()) if sample.get(note)}
@@ -130,3 +173,10 @@ def conditions(prompt: str) -> list[str]:
 
 def _loaded(scene: Scene, images: list[Image.Image]) -> Scene:
     return replace(scene, recording=Pictures(images, scene.recording))
+
+
+def _predict(follower: Follower, shown: Scene, timeline: Timeline, step: int | None) -> Prediction | None:
+    """A forecasting head passes over the frames between its steps."""
+    if not follower.head.future:
+        return follower.predict(Observation.of(shown, follower.head.needs_lidar))
+    return None if step is None else follower.predict(timeline.observation(step, shown, follower.head))

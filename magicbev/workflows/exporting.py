@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from magicbev.scene.scene import Lazy
 from magicbev.storage import digest
 from magicbev.viz import overview
 from magicbev.viz.video import write_video
+
+_KEPT_SCENES = 64
 
 
 class Export:
@@ -51,7 +54,9 @@ class Export:
                 write_video(paths[number], self._frames(number, bar), 1 / interval if interval > 0 else 1)
 
     def _frames(self, number: int, bar: tqdm) -> Iterator[Image.Image]:
-        scenes = Lazy(lambda frame: self._scene((number, frame)), range(len(self._writer.clips[number])))
+        # The pipeline reads a window ahead of the frame that is being written.
+        scene_at = lru_cache(_KEPT_SCENES)(lambda frame: self._scene((number, frame)))
+        scenes = Lazy(scene_at, range(len(self._writer.clips[number])))
         seed, first = self._seed(scenes[0]), scenes[0].images() if self._job["video"]["keep_first"] else None
         stream = self._pipe.stream(
             scenes, first_frame=first, generator=torch.Generator().manual_seed(seed), **self._options

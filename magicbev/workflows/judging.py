@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from magicbev.data.sources import Source
 from magicbev.errors import InputError
 from magicbev.heads import Head, load_head
 from magicbev.heads.registry import BUNDLED
-from magicbev.scene import Observation, Prediction, Rig, Scene
-
-_INTERVAL_TOLERANCE = 0.25  # nuScenes' own keyframes are 0.4 to 0.6 s apart
+from magicbev.scene import Observation, Prediction, Rig
+from magicbev.scene.perception import STEP, STEP_SLACK
+from magicbev.workflows.timeline import HORIZONS, Timeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,18 @@ class Judge:
         label = weights or ("builtin" if name in BUNDLED else "none")
         return cls(name, label, load_head(name, weights or None).to(device))
 
+    def check(self, source: Source) -> None:
+        """Refuse data on which a forecasting head's figures would mean nothing."""
+        if not self.head.future:
+            return
+        if not source.is_video:
+            raise InputError(f"{self.name} follows objects, and these frames were drawn apart. Generate with --video.")
+        least = self.head.history + 1 + HORIZONS[-1] if self.head.needs_beams else 2
+        if not any(len(Timeline(clip).steps) >= least for clip in source.clips):
+            raise InputError(
+                f"{self.name} needs a clip with {least} frames half a second apart, and {source.name} has none."
+            )
+
     def doubts(self, imagery: str | None, rigs: Iterable[Rig]) -> list[str]:
         """Ways in which the data is unlike what the head was trained on."""
         info, doubts = self.head.info, []
@@ -60,21 +73,21 @@ class Follower:
     """Feeds one clip to a head. A temporal head gets the state of the frame that lies its own interval back."""
 
     def __init__(self, head: Head, temporal: bool) -> None:
-        self._head, self._interval = head, 1e6 * (head.info.frame_interval or 0) * temporal
+        self.head, self._interval = head, 1e6 * (STEP if head.future else head.info.frame_interval or 0) * temporal
         self._states: deque[tuple[float, Any]] = deque()
         self.had_history = False
         """Whether the latest frame had one."""
 
     @torch.no_grad()
-    def predict(self, scene: Scene) -> Prediction:
+    def predict(self, observation: Observation) -> Prediction:
         """The prediction for the clip's next frame."""
-        wanted, slack = scene.timestamp - self._interval, _INTERVAL_TOLERANCE * self._interval
+        wanted, slack = observation.timestamp - self._interval, self._interval * STEP_SLACK / STEP
         while self._states and self._states[0][0] < wanted - slack:
             self._states.popleft()
         time, state = min(self._states, key=lambda kept: abs(kept[0] - wanted), default=(np.inf, None))
         state = state if abs(time - wanted) <= slack else None
         self.had_history = state is not None
-        (prediction,), (state,) = self._head.predict([Observation.of(scene, self._head.needs_lidar)], [state])
+        (prediction,), (state,) = self.head.predict([observation], [state])
         if self._interval:
-            self._states.append((scene.timestamp, state))
+            self._states.append((observation.timestamp, state))
         return prediction

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -63,6 +64,8 @@ def score(
         raise InputError(f"{data} is only a layout. Draw it with `magicbev generate`, and score what that writes.")
     submission = Submission(Path(results)) if results else None
     judges = [Judge.of(choice, source.imagery, processes.device) for choice in choices]
+    for judge in judges:
+        judge.check(source)
     warnings: list[str] = []
     other = _open_reference(source, reference, warnings) if judges or fid or dino else None
     if (fid or dino) and other is None:
@@ -82,11 +85,9 @@ def score(
     judged, protocol_heads = {}, {}
     for index, judge in enumerate(judges):
         name = judge.name if [each.name for each in judges].count(judge.name) == 1 else f"{judge.name}={judge.weights}"
-        judged[name] = HeadFigures(
-            frames, {key: [f.predictions[key][index] for f in frames] for key in frames[0].predictions}
-        )
+        judged[name] = HeadFigures.of(frames, index)
         warnings += judge.doubts(source.imagery, (clip[0].rig for clip in source.clips[:50]))
-        protocol_heads[name] = _describe(judge, sum(frame.had_history[index] for frame in frames), source)
+        protocol_heads[name] = _describe(judge, index, judged[name].frames, source)
     if submission:
         judged["results"] = HeadFigures(
             frames, {OWN: [submission.prediction(f.token, f.labels.world_from_ego) for f in frames]}
@@ -130,7 +131,7 @@ def score(
             write_json(aside / "score.json", result, indent=1)
             for (name, figures), judge in zip(judged.items(), judges, strict=False):
                 if figures.detections:
-                    samples = zip(figures.predictions[OWN], frames, strict=True)
+                    samples = zip(figures.predictions[OWN], figures.frames, strict=True)
                     path = aside / f"submission-{re.sub(r'[^A-Za-z0-9]+', '-', name)[-80:]}.json"
                     write_submission(
                         path, ((p, f.token, f.labels.world_from_ego) for p, f in samples), judge.head.needs_lidar
@@ -161,15 +162,29 @@ def _open_reference(source: Source, name: str | Path | None, warnings: list[str]
     return other
 
 
-def _describe(judge: Judge, with_history: int, source: Source) -> dict[str, Any]:
-    info = judge.head.info
+def _describe(judge: Judge, index: int, seen: Sequence[Any], source: Source) -> dict[str, Any]:
+    info, with_history = judge.head.info, sum(frame.had_history[index] for frame in seen)
     frames = "single frames"
     if info.frame_interval and not source.is_video:
         frames = "single frames, here and on the reference, because these were generated independently, without --video"
     elif info.frame_interval:
         frames = f"{with_history} samples had a frame {info.frame_interval:g} s before them"
     described = {"weights": judge.weights, "sha256": weights_digest(judge.head)[:16], "imagery": info.imagery}
-    return described | {"trained_on": info.trained_on, "input": judge.head.describe_input(), "frames": frames}
+    described |= {"trained_on": info.trained_on, "input": judge.head.describe_input(), "frames": frames}
+    if judge.head.future:
+        made = Counter(
+            sensor for frame in seen for sensor in frame.synthetic if judge.head.needs_beams or sensor != "LiDAR"
+        )
+        described["synthetic"] = (
+            ", ".join(f"{sensor} of {count} samples" for sensor, count in sorted(made.items())) or None
+        )
+        told = (
+            "the car's true poses, and the directions of the true returns"
+            if judge.head.needs_beams
+            else "a command derived from where the car really went"
+        )
+        described["told_of_the_future"] = told
+    return described
 
 
 def _image_figures(frames: list[Any]) -> dict[str, Any]:

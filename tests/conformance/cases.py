@@ -1,13 +1,16 @@
 """The originals' recorded outputs, and the pseudo-random weights they were computed on."""
 
 import gzip
+import itertools
 import json
 import runpy
 import shutil
 
+import numpy as np
 import torch
 from safetensors.torch import load_file
 
+from magicbev.scene import frames
 from tests.conftest import shared
 
 _WEIGHTS = runpy.run_path(str(shared("conformance/weights.py")))
@@ -51,3 +54,50 @@ class Cases:
             assert list(results[name].shape) == output["shape"], name
             got = results[name].cpu().flatten()[:: output["stride"]]
             torch.testing.assert_close(got, expected[f"{case}/{name}"].flatten(), atol=output["atol"], rtol=0)
+
+
+def pose(record):
+    """A matrix from one of nuScenes' records."""
+    return frames.pose(record["translation"], frames.rotation_from_quaternion(record["rotation"]))
+
+
+class Trace:
+    """Holds tensors against those that a case lists, as they pass through modules. Leaving it removes the hooks."""
+
+    def __init__(self, listed, expected, tolerance):
+        self.listed, self.expected, self.checked, self._hooks = listed, expected, set(), []
+        self._tolerance = tolerance if callable(tolerance) else lambda name: tolerance
+
+    def check(self, name, tensor):
+        """A name that the case does not list is passed over."""
+        if (stored := self.listed.get(name)) is None:
+            return
+        tensor = torch.as_tensor(tensor).detach().cpu()
+        assert tensor.numel() == np.prod(stored["shape"]), name
+        if stored.get("packed"):
+            assert (np.unpackbits(self.expected[name])[: tensor.numel()] != tensor.flatten().numpy()).sum() <= 20, name
+        else:
+            ours, theirs = tensor.flatten()[:: stored["step"]], self.expected[name].flatten()
+            np.testing.assert_allclose(ours, theirs, atol=self._tolerance(name), rtol=0, err_msg=name)
+        self.checked.add(name)
+
+    def on(self, module, look, first=0):
+        """Call `look` with the number of each call of the module, its arguments and its result."""
+        calls = itertools.count(first)
+        self._hooks.append(module.register_forward_hook(lambda _, given, out: look(next(calls), given, out) and None))
+
+    def outputs(self, module, name, first=0):
+        self.on(module, lambda call, given, out: self.check(name.format(call), out), first)
+
+    def inputs(self, module, name):
+        self.on(module, lambda call, given, out: self.check(name.format(call), given[0]))
+
+    def assert_complete(self, but=()):
+        assert {name for name in self.listed if not name.startswith(but)} - self.checked == set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        while self._hooks:
+            self._hooks.pop().remove()

@@ -14,8 +14,8 @@ from magicbev.heads.bevdet import losses, model
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.decoding import decode
 from magicbev.metrics.submission import submission_rows
-from magicbev.scene import Observation, Prediction, frames
-from tests.conformance.cases import state_dict, uniform
+from magicbev.scene import Observation, Prediction
+from tests.conformance.cases import pose, state_dict, uniform
 from tests.conftest import DEVICE, shared
 
 HOME = shared("conformance/bevdet")
@@ -28,10 +28,6 @@ LOSSES = {"heatmap": "heatmap", "xy": "offset", "z": "height", "whl": "size", "y
 
 def noise(key, shape, seed=CASE["input_seed"]):
     return uniform(key, shape, seed).float()
-
-
-def pose(record):
-    return frames.pose(record["translation"], frames.rotation_from_quaternion(record["rotation"]))
 
 
 def observation(frame):

@@ -47,6 +47,8 @@ class FileRecording(Recording):
 
     root: Path
     captures: dict[str, Capture]
+    synthetic_lidar: bool = False
+    pose_sign: int = 1
 
     def images(self) -> list[Image.Image]:
         return [read_image(path) for path in self._image_paths()]
@@ -77,6 +79,8 @@ class Dataset:
         self.version = _find_version(self.root, split)
         self.record = _read_record(self.root)
         """How magicbev made this dataset, or None if it did not."""
+        samples = (self.record or {}).get("samples", ())
+        self._synthetic = {sample["token"] for sample in samples if sample.get("synthetic_lidar")}
         self.split = split or (self.record or {}).get("split")
         if self.version.endswith("trainval") and self.split is None:
             raise InputError(f"{self.root} holds both train and val. Choose one with --split train or --split val.")
@@ -110,7 +114,8 @@ class Dataset:
             raise InputError(f"Sample {sample['token'].decode()} of {self.root} has no camera in sample_data.json.")
         cameras = np.array([rows[name] for name in names])
         lidar_mount = _matrices(rows[LIDAR]["mount"]) if LIDAR in rows else Rig.nuscenes().ego_from_lidar
-        world_from_ego = _matrices(rows.get(LIDAR, cameras[0])["pose"])
+        pose, token = rows.get(LIDAR, cameras[0])["pose"], sample["token"].decode()
+        world_from_ego = _matrices(pose)
         boxes = self._boxes(self.index.boxes[slice(*sample["boxes"])], world_from_ego)
         shapes = self.index.map(clip["log"]["location"])
         captures = {
@@ -126,11 +131,11 @@ class Dataset:
             world_from_ego=world_from_ego,
             world_from_exposures=_matrices(cameras["pose"]),
             timestamp=float(sample["timestamp"]),
-            token=sample["token"].decode(),
+            token=token,
             location=clip["log"]["location"],
             ignored=boxes[boxes.labels == IGNORED],
             can_bus={name: np.array(sample[name]) for name in CAN_FIELDS} if np.isfinite(sample["pos"]).all() else None,
-            recording=FileRecording(self.root, captures),
+            recording=FileRecording(self.root, captures, token in self._synthetic, -1 if pose[3] < 0 else 1),
         )
 
     def _boxes(self, rows: np.ndarray, world_from_ego: np.ndarray) -> Boxes:

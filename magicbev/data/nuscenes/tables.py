@@ -39,6 +39,7 @@ def sample_rows(clip: Clip, scene: Scene, captures: dict[str, Capture]) -> Table
     tables: Tables = defaultdict(list)
     tables["sample"].append({"token": scene.token, "timestamp": _time(scene.timestamp), "scene_token": clip.token})
     rig, exposures = scene.rig, scene.world_from_exposures
+    sign = scene.recording.pose_sign if scene.recording else 1
     for channel, capture in captures.items():
         view = None if channel == LIDAR else rig.names.index(channel)
         sensor = {
@@ -51,7 +52,7 @@ def sample_rows(clip: Clip, scene: Scene, captures: dict[str, Capture]) -> Table
             "sensor_token": sensor["token"],
             "camera_intrinsic": [] if view is None else rig.intrinsics[view].tolist(),
         }
-        pose = _pose(scene.world_from_ego if view is None or exposures is None else exposures[view])
+        pose = _pose(scene.world_from_ego if view is None or exposures is None else exposures[view], sign)
         height, width = (0, 0) if view is None else rig.image_sizes[view].tolist()
         own = {"token": capture.token, "timestamp": _time(capture.timestamp)}
         tables["sensor"].append(sensor)
@@ -141,8 +142,9 @@ def _named(table: str, name: str) -> Row:
     return {"token": digest(table, name), "name": name, "description": ""}
 
 
-def _pose(matrix: np.ndarray) -> Row:
-    return {"translation": matrix[:3, 3].tolist(), "rotation": frames.quaternion_from_rotation(matrix[:3, :3]).tolist()}
+def _pose(matrix: np.ndarray, sign: int = 1) -> Row:
+    rotation = sign * frames.quaternion_from_rotation(matrix[:3, :3])
+    return {"translation": matrix[:3, 3].tolist(), "rotation": rotation.tolist()}
 
 
 def _time(microseconds: float) -> float:

@@ -96,7 +96,7 @@ class DatasetWriter:
         scene = replace(self._placed(key[0], scene), token=scene.token or digest("sample", clip.token, key[1]))
         captures = _captures(clip, scene)
         lidar = scene.recording.lidar() if scene.recording else sensing.sweep(scene.rig, Solids.cuboids(scene.boxes))
-        if lidar is not None and not isinstance(scene.recording, FileRecording):
+        if lidar is not None and (scene.recording is None or scene.recording.synthetic_lidar):
             details = details | {"synthetic_lidar": True}
         scene = replace(scene, boxes=sensing.measured(scene, lidar))
 

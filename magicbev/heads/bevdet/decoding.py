@@ -9,19 +9,12 @@ from torch import Tensor
 
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.networks import CODE
-from magicbev.scene import CLASSES, Boxes
-from magicbev.scene.boxes import blank_notes
+from magicbev.heads.layers.detection import decoded
+from magicbev.scene import Boxes
 
-_CANDIDATES, _MAX_OVERLAP, _MOVING = 500, 0.2, 0.2
+_CANDIDATES, _MAX_OVERLAP = 500, 0.2
 # Small objects never overlap their duplicates, and large ones overlap their neighbours. So each class is scaled first.
 _NMS_SCALES = np.array([1.0, 0.7, 0.7, 0.4, 0.55, 1.1, 1.0, 1.0, 1.5, 3.5])
-_ATTRIBUTES = {  # when still, and when moving
-    **dict.fromkeys(("car", "truck", "construction_vehicle", "trailer"), ("vehicle.parked", "vehicle.moving")),
-    **dict.fromkeys(("motorcycle", "bicycle"), ("cycle.without_rider", "cycle.with_rider")),
-    **dict.fromkeys(("barrier", "traffic_cone"), ("", "")),
-    "bus": ("vehicle.stopped", "vehicle.moving"),
-    "pedestrian": ("pedestrian.standing", "pedestrian.moving"),
-}
 
 
 def decode(maps: dict[str, Tensor], config: BEVDetConfig) -> tuple[Boxes, np.ndarray]:
@@ -32,10 +25,7 @@ def decode(maps: dict[str, Tensor], config: BEVDetConfig) -> tuple[Boxes, np.nda
     scores, (labels, rows, columns) = best.cpu().numpy(), np.unravel_index(where.cpu().numpy(), maps["heatmap"].shape)
     offset, height, size, heading, velocity = np.split(code, np.cumsum(list(CODE.values()))[:-1], axis=1)
     centers = np.column_stack([(np.column_stack([columns, rows]) + offset) * config.cell - config.reach, height])
-    notes = blank_notes(len(labels))
-    moving = (np.linalg.norm(velocity, axis=1) > _MOVING).tolist()
-    notes["attributes"] = [_ATTRIBUTES[CLASSES[label]][state] for label, state in zip(labels, moving, strict=True)]
-    boxes = Boxes(centers, np.exp(size.clip(-9, 9)), np.arctan2(*heading.T), labels, velocities=velocity, notes=notes)
+    boxes = decoded(np.column_stack([centers, size, heading, velocity]), labels)
 
     kept = np.flatnonzero(
         (scores > config.min_score) & (np.abs(centers) <= np.add([config.reach] * 2 + [0], 10)).all(axis=1)

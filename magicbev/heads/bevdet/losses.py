@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.networks import CODE
-from magicbev.scene import CLASSES, Boxes, Scene
+from magicbev.heads.layers.detection import centre_heatmap, encoded, heatmap_loss
+from magicbev.scene import Boxes, Scene
 from magicbev.scene.perception import SEGMENTS, true_segmentation
 
 
@@ -35,17 +36,11 @@ class Targets(NamedTuple):
 def _targets(boxes: Boxes, config: BEVDetConfig) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     side, places = config.frustum.cells, (boxes.centers[:, :2] + config.reach) / config.cell
     cells = (np.trunc if config.convention == "bevdet" else np.floor)(places).astype(int)
-    heading = np.sin(boxes.yaws), np.cos(boxes.yaws)
-    codes = np.column_stack([places - cells, boxes.centers[:, 2], np.log(boxes.sizes), *heading, boxes.velocities])
+    codes = np.column_stack([places - cells, encoded(boxes)[:, 2:]])
     length, width = boxes.sizes[:, :2].T / config.cell
     radii = np.maximum(2, np.sqrt(0.01 * (length + width) ** 2 + 0.36 * length * width) - 0.1 * (length + width))
     inside = ((cells >= 0) & (cells < side)).all(axis=1)
-
-    heatmap = np.zeros((len(CLASSES), side, side), np.float32)
-    for label, cell, radius in zip(boxes.labels[inside], cells[inside], radii[inside].astype(int), strict=True):
-        apart = np.abs(np.arange(side) - cell[:, None])
-        across, along = np.exp(-(apart**2) / (2 * ((2 * radius + 1) / 6) ** 2)) * (apart <= radius)
-        np.maximum(heatmap[label], np.outer(along, across), out=heatmap[label])
+    heatmap = centre_heatmap(boxes.labels[inside], cells[inside], radii[inside].astype(int), side)
     return heatmap, (cells @ [1, side])[inside], codes[inside]
 
 
@@ -58,13 +53,8 @@ def changed(boxes: Boxes, change: np.ndarray) -> Boxes:
 
 def detection_losses(maps: dict[str, Tensor], targets: Targets, config: BEVDetConfig) -> dict[str, Tensor]:
     """A focal loss on the heat map, and an L1 loss for each part of the code."""
-    # Through the log-sigmoid: BEVDet clamps the probability, which leaves a badly missed centre without a gradient.
-    logits, predicted, (heatmap, scenes, cells, codes) = maps["heatmap"], maps["heatmap"].sigmoid(), targets
-    is_centre = heatmap == 1
-    at_centres = (1 - predicted).square() * functional.logsigmoid(logits)
-    elsewhere = (1 - heatmap) ** 4 * predicted.square() * functional.logsigmoid(-logits)
-    losses = {"heatmap": -torch.where(is_centre, at_centres, elsewhere).sum() / is_centre.sum().clamp(min=1)}
-
+    heatmap, scenes, cells, codes = targets
+    losses = {"heatmap": heatmap_loss(maps["heatmap"], heatmap)}
     for name, code in zip(CODE, codes.split(list(CODE.values()), dim=1), strict=True):
         error = (maps[name].flatten(2)[scenes, :, cells] - code.nan_to_num()).abs() * code.isfinite()
         weight = config.box_weight * (config.velocity_weight if name == "velocity" else 1)

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from magicbev.errors import InputError
+from magicbev.heads import upstream
 from magicbev.heads.bevdet import losses, published, views
 from magicbev.heads.bevdet.batch import Batch, Views, collate
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.decoding import decode
-from magicbev.heads.bevdet.networks import BevEncoder, CameraAwareDepthNet, CenterHead, ImageEncoder, PlainDepthNet
+from magicbev.heads.bevdet.networks import BevEncoder, CenterHead, ImageEncoder, depth_net
 from magicbev.heads.bevdet.views import UNCHANGED, Geometry
 from magicbev.heads.contract import Example, Head
 from magicbev.heads.layers.blocks import NORMS, Stages
@@ -46,7 +47,7 @@ class BEVDet(Head):
         self.config = settings = validate(BEVDetConfig, config, "bevdet")
         self.history, width = settings.history, settings.bev_width
         self.image_encoder = ImageEncoder(settings)
-        self.depth_net = (PlainDepthNet if settings.depth_net == "plain" else CameraAwareDepthNet)(settings)
+        self.depth_net = depth_net(settings)
         shortcut = 1 if settings.slim else 3
         stages = Stages(width, [width], [settings.frame_blocks], NORMS[settings.norm], 1, shortcut)
         self.frame_encoder = stages[0] if self.history else nn.Identity()
@@ -61,7 +62,7 @@ class BEVDet(Head):
             return super().from_pretrained(name, **hub_options)
         config, weights = published.read(Path(name).expanduser())
         head = cls(**config)
-        head.info = published.info(head.history)
+        head.info = upstream.info("BEVDet", bool(head.history))
         return head.filled(weights, name)
 
     def load_imagenet(self) -> None:

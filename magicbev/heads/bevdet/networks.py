@@ -91,6 +91,11 @@ class CameraAwareDepthNet(nn.Module):
         return self.depth(depth), self.context(context)
 
 
+def depth_net(config: BEVDetConfig) -> nn.Module:
+    """The kind that the settings name."""
+    return (PlainDepthNet if config.depth_net == "plain" else CameraAwareDepthNet)(config)
+
+
 def _gate(width: int) -> nn.Sequential:
     first, second = (nn.Linear(inputs, width) for inputs in (27, width))
     return nn.Sequential(

@@ -1,14 +1,12 @@
 """Reading BEVDet's published checkpoints (branch dev2.1). Upstream's parameter names stay in this file."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from magicbev import hub
 from magicbev.errors import InputError
-from magicbev.heads.contract import HeadInfo
+from magicbev.heads import upstream
 
 _BRANCHES = {
     "reg": "offset",
@@ -58,17 +56,13 @@ _RENAMES = {  # applied in order
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The settings, which follow from the tensors' shapes, and the weights under our names."""
-    content = hub.read_pickle(path)
-    theirs = content.get("state_dict", content) if isinstance(content, dict) else {}
+    theirs, _ = upstream.read(path)
     if any(".task_heads.1." in key for key in theirs):
         raise InputError(
             f"{path} has one head for each group of classes, as in BEVDet's branch dev2.0. Use dev2.1's files."
         )
-    weights = {}
-    for key, tensor in theirs.items():
-        for pattern, replacement in _RENAMES.items():
-            key = re.sub(pattern, replacement, key)
-        weights[key] = tensor.flatten(1) if "_gate." in key and tensor.ndim == 4 else tensor
+    weights = upstream.renamed(theirs, _RENAMES)
+    weights |= {key: tensor.flatten(1) for key, tensor in weights.items() if "_gate." in key and tensor.ndim == 4}
     if not {"bev_encoder.stages.0.0.conv1.weight", "image_encoder.neck.output.bias"} <= weights.keys():
         raise InputError(f"{path} is not one of BEVDet's published ResNet-50 checkpoints.")
 
@@ -85,11 +79,3 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     if has_depth:
         config |= {"depth_net": "camera_aware", "depths": (1, 60, 0.5), "detection_weight": 6, "depth_weight": 3}
     return config, weights
-
-
-def info(history: int) -> HeadInfo:
-    """The record that the published files lack."""
-    trained_on = "nuScenes train, by BEVDet's authors"
-    return HeadInfo(
-        imagery="real", frame_interval=0.5 if history else None, fields_of_view=(64, 91), trained_on=trained_on
-    )

@@ -1,6 +1,6 @@
 """From an observation to the network's input: resized or augmented images, and the geometry that goes with them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -12,7 +12,7 @@ from magicbev.heads.bevdet.config import Augmentation, BEVDetConfig
 from magicbev.scene import Observation, frames
 
 UNCHANGED = np.eye(3)
-_MEAN, _STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+MEAN, SPREAD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,24 +28,25 @@ class Geometry:
     """The frame that boxes are in."""
 
     @classmethod
-    def of(cls, observation: Observation, config: BEVDetConfig, changes: np.ndarray | None = None) -> "Geometry":
-        """With `changes` (V, 3, 3) applied after each image's plain resize."""
-        rig, exposures = observation.rig, observation.world_from_exposures
-        resize = np.stack([crop.matrix for crop in rig.crops(config.input_size)])
-        poses = [observation.world_from_ego] * 2
-        if (
-            config.convention == "bevdet"
-            and exposures is not None
-            and {"CAM_FRONT_LEFT", "CAM_FRONT"} <= set(rig.names)
-        ):
-            # BEVDet lifts at one camera's moment and labels at another's, and its weights have learned the difference.
-            poses = [exposures[rig.names.index(name)] for name in ("CAM_FRONT_LEFT", "CAM_FRONT")]
+    def plain(cls, observation: Observation, size: tuple[int, int], changes: np.ndarray | None = None) -> "Geometry":
+        """In the ego frame, with `changes` (V, 3, 3) applied after each image's resize to `size`."""
+        rig, pose = observation.rig, observation.world_from_ego
+        resize = np.stack([crop.matrix for crop in rig.crops(size)])
+        resize = (resize if changes is None else changes @ resize) @ np.linalg.inv(rig.full_size_from_image)
         return cls(
-            rig.full_size_from_image @ rig.intrinsics,
-            (resize if changes is None else changes @ resize) @ np.linalg.inv(rig.full_size_from_image),
-            observation.world_from_ego @ observation.cameras.ego_from_camera,
-            *poses,
+            rig.full_size_from_image @ rig.intrinsics, resize, pose @ observation.cameras.ego_from_camera, pose, pose
         )
+
+    @classmethod
+    def of(cls, observation: Observation, config: BEVDetConfig, changes: np.ndarray | None = None) -> "Geometry":
+        """In the frames of the settings' convention."""
+        geometry, names = cls.plain(observation, config.input_size, changes), observation.rig.names
+        exposures = observation.world_from_exposures
+        if config.convention != "bevdet" or exposures is None or not {"CAM_FRONT_LEFT", "CAM_FRONT"} <= set(names):
+            return geometry
+        # BEVDet lifts at one camera's moment and labels at another's, and its weights have learned the difference.
+        key, labels = (exposures[names.index(name)] for name in ("CAM_FRONT_LEFT", "CAM_FRONT"))
+        return replace(geometry, world_from_key=key, world_from_labels=labels)
 
     def key_from_camera(self, now: "Geometry") -> np.ndarray:
         """(V, 4, 4) these cameras in the key frame of the moment `now`."""
@@ -110,7 +111,7 @@ def network_input(pixels: Tensor, horizons: Tensor, config: BEVDetConfig) -> Ten
     """(N, C, H, W) from `input_pixels` and `Geometry.horizons`."""
     if config.convention == "bevdet":
         pixels = pixels.flip(-1)  # BEVDet swaps to BGR, and then applies ImageNet's RGB constants
-    mean, spread = torch.tensor([_MEAN, _STD]).to(pixels.device, non_blocking=True)
+    mean, spread = torch.tensor([MEAN, SPREAD]).to(pixels.device, non_blocking=True)
     images = (pixels - mean) / spread
     if config.horizon_input:
         across, down, constant = horizons.T[..., None, None]

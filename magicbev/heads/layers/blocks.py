@@ -8,8 +8,12 @@ from torch.nn import functional
 
 Norm = Callable[[int], nn.Module]
 
-NORMS: dict[str, Norm] = {"batch": nn.BatchNorm2d, "instance": lambda width: nn.GroupNorm(width, width)}
-"""`instance` is for batches of one or two scenes, whose statistics are those of their weather."""
+NORMS: dict[str, Norm] = {
+    "batch": nn.BatchNorm2d,
+    "instance": lambda width: nn.GroupNorm(width, width),
+    "group": lambda width: nn.GroupNorm(2, width),
+}
+"""The last two are for batches of one or two scenes, whose statistics are those of their weather."""
 
 
 class ConvBlock(nn.Module):

@@ -1,6 +1,5 @@
 """The pipeline that a recipe describes: from scratch, from Stable Diffusion, or from a checkpoint with layers added."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from magicbev.generator.unet import MultiViewUNet
 from magicbev.scene import CLASSES, MAP_LAYERS
 from magicbev.storage import validate
 from magicbev.training.generator import captions
-from magicbev.training.recipe import GeneratorRecipe
+from magicbev.training.recipe import GeneratorRecipe, matching
 
 
 def assemble(recipe: GeneratorRecipe) -> MagicBEVPipeline:
@@ -38,18 +37,11 @@ def assemble(recipe: GeneratorRecipe) -> MagicBEVPipeline:
 
     models = nn.ModuleDict({name: getattr(pipe, name) for name in ("text_encoder", "unet", "controlnet")})
     names = [name for name, _ in models.named_parameters()]
-    trained, frozen = (_matching(names, patterns) for patterns in (recipe.trained, recipe.frozen))
+    trained, frozen = (matching(names, patterns) for patterns in (recipe.trained, recipe.frozen))
     for name, weight in models.named_parameters():
         weight.requires_grad_((name in trained or ".lora_" in name) and name not in frozen)
     pipe.vae.requires_grad_(False)
     return pipe
-
-
-def _matching(names: list[str], patterns: list[str]) -> set[str]:
-    matches = {pattern: {name for name in names if fnmatchcase(name, pattern)} for pattern in patterns}
-    for pattern in (pattern for pattern, own in matches.items() if not own):
-        raise InputError(f"No weight matches {pattern!r}. Their names are like {names[-1]}.")
-    return set().union(*matches.values())
 
 
 def _check(pipe: MagicBEVPipeline) -> None:

@@ -1,0 +1,84 @@
+"""What the heads over this encoder share."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from magicbev import hub
+from magicbev.errors import InputError
+from magicbev.heads.bevdet import BEVDet
+from magicbev.heads.bevformer import published
+from magicbev.heads.bevformer.backbone import ResNetPyramid
+from magicbev.heads.bevformer.config import BevFormerConfig, EncoderConfig
+from magicbev.heads.bevformer.encoder import BevEncoder
+from magicbev.heads.contract import Head
+from magicbev.heads.registry import BUNDLED, load_head
+
+
+class BevFormerHead(Head):
+    """A head that takes video, and whose encoder may be another's."""
+
+    config: BevFormerConfig
+
+    def __init__(self, config: BevFormerConfig) -> None:
+        super().__init__()
+        self.config, self.history, self.encoder = config, config.history, BevEncoder(config)
+
+    def describe_input(self) -> str:
+        return "bicubic resize to cover {}x{}, cut from the top, intrinsics to match".format(*self.config.image_size)
+
+    def load_imagenet(self) -> None:
+        """Start the ResNet from ImageNet weights."""
+        if not isinstance(self.encoder.backbone, ResNetPyramid):
+            raise InputError("For BEVDet's image encoder, set encoder_from to a trained BEVDet, in place of imagenet.")
+        self.encoder.backbone.load_imagenet()
+
+    @staticmethod
+    def idle(*parts: nn.Module | None) -> Tensor | float:
+        """Zero. Added to a loss, it gives parts that some samples skip a gradient, for which other processes wait."""
+        return 0 * sum(each.flatten()[0] for part in parts if part for each in part.parameters() if each.requires_grad)
+
+    @classmethod
+    def over_encoder(cls, source: str, **config: Any) -> Self:
+        """An untrained head over a trained encoder, whose settings come with it.
+
+        Args:
+            source: a published `.pth` of BEVFormer, UniAD or ViDAR, a UniAD or ViDAR of ours, or a BEVDet, which gives
+                its image encoder and depth net. A bundled head's name stands for its built-in weights.
+        """
+        if Path(source).suffix == ".pth":
+            settings, weights = cls._published_start(Path(source).expanduser())
+        else:
+            settings, weights = _start_from_ours(source)
+        head = cls(**config | settings)
+        own = head.state_dict()
+        if not weights.keys() <= own.keys():
+            raise InputError(f"The encoder of {source} does not fit these settings. Leave the encoder's out of config.")
+        return head.filled(own | weights, source)
+
+    @classmethod
+    def _published_start(cls, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        settings, weights = published.read(path)
+        return settings, _of_encoder(weights)
+
+
+def _start_from_ours(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if source in BUNDLED:
+        trained = load_head(source)
+    else:
+        name = str(hub.read_json(hub.locate(source, ["config.json"]) / "config.json").get("head")).lower()
+        if name not in BUNDLED:
+            raise InputError(f"{source} holds no BEVDet, UniAD or ViDAR whose encoder could be taken.")
+        trained = load_head(name, source)
+    if not isinstance(trained, BEVDet):
+        settings = {name: trained.saved_config[name] for name in EncoderConfig.model_fields}
+        return settings, _of_encoder(trained.state_dict())
+    weights = {
+        key: each for key, each in trained.state_dict().items() if key.startswith(("image_encoder", "depth_net"))
+    }
+    return {"bevdet": trained.saved_config}, {f"encoder.backbone.{key}": each for key, each in weights.items()}
+
+
+def _of_encoder(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in weights.items() if key.startswith("encoder.")}

@@ -1,0 +1,33 @@
+"""What the converters of published checkpoints share."""
+
+import re
+from pathlib import Path
+
+from torch import Tensor
+
+from magicbev import hub
+from magicbev.heads.contract import HeadInfo
+
+
+def read(path: Path) -> tuple[dict[str, Tensor], str]:
+    """The weights of an mmcv checkpoint, and the text of the configuration that it was trained with, if it has that."""
+    content = hub.read_pickle(path)
+    content = content if isinstance(content, dict) else {}
+    return content.get("state_dict", content), str((content.get("meta") or {}).get("config", ""))
+
+
+def renamed(weights: dict[str, Tensor], renames: dict[str, str]) -> dict[str, Tensor]:
+    """With each pattern replaced in turn. A name that comes to nothing is dropped."""
+    result, patterns = {}, [(re.compile(pattern), replacement) for pattern, replacement in renames.items()]
+    for key, tensor in weights.items():
+        for pattern, replacement in patterns:
+            key = pattern.sub(replacement, key)
+        result[key] = tensor
+    result.pop("", None)
+    return result
+
+
+def info(authors: str, temporal: bool = True) -> HeadInfo:
+    """The record that the published files lack."""
+    interval, trained_on = 0.5 if temporal else None, f"nuScenes train, by {authors}'s authors"
+    return HeadInfo(imagery="real", frame_interval=interval, fields_of_view=(64, 91), trained_on=trained_on)

@@ -1,0 +1,72 @@
+"""What a clip says of a scene that the scene alone does not: where things go, how the ego car moves, what it is told.
+
+`others` are scenes of the same clip, half a second apart.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import cv2
+import numpy as np
+
+from magicbev.scene import frames
+from magicbev.scene.classes import VEHICLES
+from magicbev.scene.perception import CELLS, GRAVITY, OCCUPANCY_CELL, PLAN_STEPS
+from magicbev.scene.scene import Scene
+
+_TURN = 2.0  # metres to the side, at the plan's end
+
+
+def paths(scene: Scene, others: Sequence[Scene], steps: int) -> np.ndarray:
+    """(N, steps, 2) how far each box is from its present place at those moments; NaN where its track is not there."""
+    result = np.full((len(scene.boxes), steps, 3), np.nan)
+    rows = {track: row for row, track in enumerate(scene.boxes.notes["track"]) if track}
+    for step, other in enumerate(others[:steps]):
+        centers = frames.transform(np.linalg.inv(scene.world_from_ego) @ other.world_from_ego, other.boxes.centers)
+        for track, center in zip(other.boxes.notes["track"], centers, strict=True):
+            if track in rows:
+                result[rows[track], step] = center
+    return (result - scene.boxes.centers[:, None])[..., :2]
+
+
+def ego_path(scene: Scene, others: Sequence[Scene], steps: int = PLAN_STEPS) -> np.ndarray:
+    """(steps, 2) the same for the ego car, measured at the origin of `Rig.ego_from_bev`."""
+    result, mount = np.full((steps, 2), np.nan), scene.rig.ego_from_bev[:3, 3]
+    for step, other in enumerate(others[:steps]):
+        result[step] = (frames.transform(np.linalg.inv(scene.world_from_ego) @ other.world_from_ego, mount) - mount)[:2]
+    return result
+
+
+def command(scene: Scene, future: Sequence[Scene]) -> str:
+    """The route's instruction, as UniAD derives it from where the car really went."""
+    aside = ego_path(scene, future)[min(len(future), PLAN_STEPS) - 1, 1]
+    return "left" if aside >= _TURN else "right" if aside <= -_TURN else "straight"
+
+
+def with_can_bus(scene: Scene, history: Sequence[Scene], future: Sequence[Scene]) -> Scene:
+    """The scene with its own CAN bus message, or else a synthetic one from the poses.
+
+    That uses the two frames before it, the latest first, so as to give nothing away. Only a clip's first uses the next.
+    """
+    if scene.can_bus is not None or not (others := history[:2] or future[:1]):
+        return scene
+    times = np.array([other.timestamp - scene.timestamp for other in others]) / 1e6
+    poses = np.linalg.inv(scene.world_from_ego) @ np.stack([other.world_from_ego for other in others])
+    terms = np.column_stack([times, times**2 / 2])[:, : len(times)]
+    rates = np.zeros((2, 3))
+    rates[: len(times)] = np.linalg.solve(terms, np.column_stack([poses[:, :2, 3], frames.heading(poses)]))
+    (forward, _, turning), (*acceleration, _) = rates
+    message = {"vel": [forward, 0, 0], "accel": [*acceleration, GRAVITY], "rotation_rate": [0, 0, turning]}
+    return replace(scene, can_bus={name: np.array(values) for name, values in message.items()})
+
+
+def occupancy(scene: Scene, moments: Sequence[Scene]) -> tuple[np.ndarray, list[str]]:
+    """(T, 200, 200) the vehicles of those moments on this scene's grid, numbered from 1, and each number's track."""
+    grids, numbers = np.zeros((len(moments), CELLS, CELLS), np.int32), {}  # type: ignore[var-annotated]
+    bev_from_world = np.linalg.inv(scene.world_from_ego @ scene.rig.ego_from_bev)
+    for grid, moment in zip(grids, moments, strict=True):
+        boxes = moment.boxes[np.isin(moment.boxes.labels, VEHICLES)].transformed(bev_from_world @ moment.world_from_ego)
+        outlines = (boxes.footprints / OCCUPANCY_CELL + CELLS / 2).round().astype(np.int32, order="C")
+        for row, (track, outline) in enumerate(zip(boxes.notes["track"], outlines, strict=True)):
+            cv2.fillPoly(grid, [outline], numbers.setdefault(track or str(row), len(numbers) + 1))
+    return grids, list(numbers)
