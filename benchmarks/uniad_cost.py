@@ -1,7 +1,7 @@
 """One frame of UniAD at its published size on the CPU, with random weights: python benchmarks/uniad_cost.py
 
-The frame is a clip's second, with 20 vehicles tracked. GFLOP are by torch's counter, which counts a multiply-add as two.
-It does not see deformable convolutions or fused attention on a CPU, so they are added. Bilinear readings are left out.
+The frame is a clip's second, with 20 vehicles tracked. GFLOP are by torch's counter, which takes a multiply-add as two.
+Deformable convolutions and a CPU's fused attention, which it misses, are added. Bilinear readings are left out.
 """
 
 import resource
@@ -40,7 +40,5 @@ start = time.perf_counter()
 with flop_counter.FlopCounterMode(display=False, custom_mapping=UNSEEN) as counter:
     (prediction,), _ = head.predict([now], [State(Ego.of(now), torch.randn(200 * 200, 256))])
 assert len(prediction.tracks.boxes) == TRACKS and not prediction.tracks.boxes.labels.any()
-print(
-    f"{counter.get_total_flops() / 1e9:,.0f} GFLOP in {time.perf_counter() - start:.0f} s on {torch.get_num_threads()} threads"
-)
+print(f"{counter.get_total_flops() / 1e9:,.0f} GFLOP in {time.perf_counter() - start:.0f} s")
 print(f"peak memory of the process: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")

@@ -88,8 +88,8 @@ def read_pickle(path: Path) -> Any:
 class _ArrayUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         array = np.zeros(1)
-        allowed = [array.__reduce__()[0], array.__reduce_ex__(5)[0], array[0].__reduce__()[0], np.ndarray, np.dtype]
-        for each in [*allowed, codecs.encode]:
+        makers: list[Any] = [array.__reduce__()[0], array.__reduce_ex__(5)[0], array[0].__reduce__()[0]]
+        for each in [*makers, np.ndarray, np.dtype, codecs.encode]:
             if each.__name__ == name and module.partition(".")[0] in ("numpy", "_codecs"):
                 return each
         raise pickle.UnpicklingError(f"it names {module}.{name}")

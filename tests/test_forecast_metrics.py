@@ -92,9 +92,12 @@ def test_paths_against_themselves_and_moved(truth):
     with_future = [
         each.boxes[np.isfinite(paths[:, 0, 0])] for each, paths in zip(truth.tracks, truth.paths, strict=True)
     ]
+    modes = np.array([[[3, 0]], [[0, 4]]])
     moved = [
         Tracks(
-            boxes, np.ones(len(boxes)), np.nan_to_num(paths[np.isfinite(paths[:, 0, 0]), None]) + [[[3, 0]], [[0, 4]]]
+            boxes,
+            np.ones(len(boxes)),
+            np.nan_to_num(paths[np.isfinite(paths[:, 0, 0]), None]) + modes,
         )
         for boxes, paths in zip(with_future, truth.paths, strict=True)
     ]

@@ -38,8 +38,14 @@ ENCODER = {"cells": 16, "width": 16, "heads": 2, "layers": 2, "image_points": 4,
 LIFTING, RESNET = ENCODER | {"bevdet": SMALL}, ENCODER | {"backbone": "resnet50", "input_size": (30, 50)}
 UNIAD = {
     **dict.fromkeys(("track_layers", "map_layers", "motion_layers"), 2),
-    **{"track_queries": 30, "map_queries": 8, "mask_layers": (1, 1), "occupancy_cells": 16, "plan_layers": 1},
-    **{"birth_score": 0, "keep_score": 0, "least_overlaps": (0, 0)},
+    "track_queries": 30,
+    "map_queries": 8,
+    "mask_layers": (1, 1),
+    "occupancy_cells": 16,
+    "plan_layers": 1,
+    "birth_score": 0,
+    "keep_score": 0,
+    "least_overlaps": (0, 0),
 }
 VIDAR = {"latent_layer": 0, "latent_groups": 4, "decoder_layers": 1, "heights": 4, "most_rays": 200}
 VARIANTS = {

@@ -13,7 +13,7 @@ from magicbev.heads import Head, HeadInfo
 from magicbev.heads.bevdet import BEVDet
 from magicbev.metrics import frechet
 from magicbev.metrics.detection import ERRORS
-from magicbev.scene import Prediction
+from magicbev.scene import Observation, Prediction
 from magicbev.scene.perception import true_segmentation
 from magicbev.storage import ASSETS
 from magicbev.workflows.generate import generate

@@ -24,7 +24,7 @@ def errors(cloud: np.ndarray, truth: np.ndarray, origin: np.ndarray, moving: np.
         own_ranges = own_ranges[_tree(own_rays).query(rays)[1]]
     own_ranges, ranges = (_clamped(origin, rays, each) for each in (own_ranges, ranges))
     apart = np.abs(own_ranges - ranges)
-    tally = {"Chamfer": (chamfer, 1), "L1": (apart.mean(), 1), "AbsRel": ((apart / ranges).mean(), 1)}
+    tally: Tally = {"Chamfer": (chamfer, 1), "L1": (apart.mean(), 1), "AbsRel": ((apart / ranges).mean(), 1)}
     return tally if moving is None else tally | {"L1 on moving objects": (apart[moving].sum(), moving.sum())}
 
 

@@ -164,7 +164,8 @@ def curves(hits: np.ndarray, scores: np.ndarray, truths: int, errors: dict[str, 
 
 def _class_figures(name: str, matches: _ClassMatches, weights: np.ndarray) -> dict[str, float]:
     rows = np.repeat(np.arange(len(matches.frames)), weights[matches.frames])
-    figures, precisions = {}, []
+    figures: dict[str, float] = {}
+    precisions = []
     for threshold, hits in zip(CONFIG.dist_ths, matches.hits[:, rows], strict=True):
         errors = (
             dict(zip(ERRORS.values(), matches.errors[:, rows], strict=True)) if threshold == CONFIG.dist_th_tp else {}

@@ -31,7 +31,8 @@ def occupancy_tally(grids: np.ndarray, truths: np.ndarray) -> Tally:
 
 def _quality(grids: np.ndarray, truths: np.ndarray) -> tuple[float, float]:
     """The matches' IoUs, over half of all vehicles, true and predicted. A match that changes its number is none."""
-    total, vehicles, partners = 0.0, 0, {}  # type: ignore[var-annotated]
+    partners: dict[int, int] = {}
+    total, vehicles = 0.0, 0
     for grid, truth in zip(grids, truths, strict=True):
         cells = (grid != 0) | (truth != 0)
         (ours, columns), (theirs, rows) = (

@@ -27,7 +27,8 @@ class PathMatches:
     """Of F frames. `paths` are those of each frame's labels, as `outcomes.paths` gives them."""
 
     def __init__(self, labels: Sequence[Labels], paths: Sequence[np.ndarray], tracks: Sequence[Tracks]) -> None:
-        truths, found, futures, owners = EvalBoxes(), EvalBoxes(), {}, []
+        futures: dict[int, np.ndarray] = {}
+        truths, found, owners = EvalBoxes(), EvalBoxes(), []
         for frame, (own, true_paths, tracked) in enumerate(zip(labels, paths, tracks, strict=True)):
             for into, boxes, scores, offsets in (
                 (truths, own.boxes, np.zeros(len(own.boxes)), true_paths[:, None]),

@@ -38,15 +38,7 @@ class TrackMatches:
             pairs.append(
                 (truths, _filled([(labels[row], tracks[row].boxes, tracks[row].scores) for row in rows], times[rows]))
             )
-        self._classes = {
-            name: _counts(
-                [
-                    _Clip(*([[box for box in boxes if box.tracking_name == name] for boxes in own] for own in pair))
-                    for pair in pairs
-                ]
-            )
-            for name in CONFIG.tracking_names
-        }
+        self._classes = {name: _counts([_Clip(name, *pair) for pair in pairs]) for name in CONFIG.tracking_names}
 
     def by_class(self, weights: np.ndarray) -> dict[str, tuple[float, float]]:
         """The AMOTA of each class that has labels, and its identity switches at the threshold with the best MOTA."""
@@ -72,7 +64,8 @@ class TrackMatches:
 
 def _filled(moments: list[tuple[Labels, Boxes, np.ndarray]], times: np.ndarray) -> Frames:
     """One clip's boxes that count, each with its track's mean score, and with the gaps in tracks interpolated."""
-    by_time, scores = {}, defaultdict(list)
+    by_time: dict[float, list[TrackingBox]] = {}
+    scores = defaultdict(list)
     for time, (labels, boxes, own) in zip(times.tolist(), moments, strict=True):
         kept = labels.counted(boxes) & np.isin(boxes.names, CONFIG.tracking_names)
         centres = frames.transform(labels.world_from_ego, boxes.centers[kept]).tolist()
@@ -83,7 +76,7 @@ def _filled(moments: list[tuple[Labels, Boxes, np.ndarray]], times: np.ndarray) 
             track = track or f"{time} {centre}"
             by_time[time].append(TrackingBox("", centre, rotation=(1, 0, 0, 0), tracking_id=track, tracking_name=name))
             scores[track].append(score)
-    for box in (box for boxes in by_time.values() for box in boxes):  # type: ignore[var-annotated]
+    for box in (box for boxes in by_time.values() for box in boxes):
         box.tracking_score = float(np.mean(scores[box.tracking_id]))
     return list(interpolate_tracks(by_time).values())
 
@@ -91,10 +84,12 @@ def _filled(moments: list[tuple[Labels, Boxes, np.ndarray]], times: np.ndarray) 
 class _Clip:
     """One class's boxes. Most thresholds keep the same few tracks of a clip, so each such set is matched only once."""
 
-    def __init__(self, truths: Frames, found: Frames) -> None:
-        self.truths, self._found = truths, found
-        self._scores = np.array([box.tracking_score for boxes in found for box in boxes])
-        self._known = {0: (np.zeros((len(truths), len(_EVENTS))), [])}  # type: ignore[var-annotated]
+    def __init__(self, name: str, truths: Frames, found: Frames) -> None:
+        self.truths, self._found = (
+            [[box for box in boxes if box.tracking_name == name] for boxes in own] for own in (truths, found)
+        )
+        self._scores = np.array([box.tracking_score for boxes in self._found for box in boxes])
+        self._known: dict[int, tuple[np.ndarray, list[float]]] = {0: (np.zeros((len(truths), len(_EVENTS))), [])}
 
     def events(self, threshold: float) -> tuple[np.ndarray, list[float]]:
         """Each frame's counts (F, 3) of `_EVENTS`, and the scores of the matches."""
@@ -105,7 +100,9 @@ class _Clip:
         return self._known[kept]
 
     def _match(self, found: Frames) -> tuple[np.ndarray, list[float]]:
-        accumulator, numbers, scores = MOTAccumulatorCustom(), {}, {}  # type: ignore[var-annotated]
+        numbers: dict[str, int] = {}
+        scores: dict[int, float] = {}
+        accumulator = MOTAccumulatorCustom()
         for frame, pair in enumerate(zip(self.truths, found, strict=True)):
             if any(pair):
                 theirs, ours = (np.reshape([box.translation[:2] for box in boxes], (-1, 2)) for boxes in pair)

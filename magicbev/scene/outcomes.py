@@ -62,7 +62,8 @@ def with_can_bus(scene: Scene, history: Sequence[Scene], future: Sequence[Scene]
 
 def occupancy(scene: Scene, moments: Sequence[Scene]) -> tuple[np.ndarray, list[str]]:
     """(T, 200, 200) the vehicles of those moments on this scene's grid, numbered from 1, and each number's track."""
-    grids, numbers = np.zeros((len(moments), CELLS, CELLS), np.int32), {}  # type: ignore[var-annotated]
+    numbers: dict[str, int] = {}
+    grids = np.zeros((len(moments), CELLS, CELLS), np.int32)
     bev_from_world = np.linalg.inv(scene.world_from_ego @ scene.rig.ego_from_bev)
     for grid, moment in zip(grids, moments, strict=True):
         boxes = moment.boxes[np.isin(moment.boxes.labels, VEHICLES)].transformed(bev_from_world @ moment.world_from_ego)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -66,7 +67,7 @@ class HeadTask(Task):
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         losses = self.head.loss(batch)
-        return {"loss": sum(losses.values()), **losses}
+        return {"loss": sum(losses.values(), torch.zeros(())), **losses}
 
     def export(self, folder: Path, provenance: Provenance) -> None:
         self.head.info = self.head.info.model_copy(update={"provenance": provenance})

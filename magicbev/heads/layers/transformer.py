@@ -63,7 +63,8 @@ class Attention(Scores):
             mixed = self.scores(queries, memory).softmax(dim=-1) @ memory @ weight.mT + bias
         else:
             parts = (self._split(each) for each in (self.query(queries), self.key(keys), self.value(values)))
-            mixed = functional.scaled_dot_product_attention(*(p if p.ndim == 4 else p[None] for p in parts), allowed)
+            query, key, value = (part if part.ndim == 4 else part[None] for part in parts)
+            mixed = functional.scaled_dot_product_attention(query, key, value, allowed)
         return self.output(mixed.transpose(-2, -3).reshape(tokens.shape))
 
 

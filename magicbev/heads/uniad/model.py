@@ -115,7 +115,7 @@ class UniAD(BevFormerHead):
     def track(self, bev: Tensor, ego: Ego, state: State | None) -> Tracked:
         """Find this frame's objects, and follow those of the last."""
         tracker = self.tracker
-        slots, _ = tracker.slots(bev, state and state.carried and tracker.moved(state.carried, state.ego, ego))
+        slots, _ = self._slots(bev, ego, state)
         found = tracker(bev, slots)[-1]
         slots, next_id = tracker.follow(slots, scores := found.scores, state.next_id if state else 0)
         order, alive = scores.argsort(descending=True, stable=True), slots.ids >= 0
@@ -123,6 +123,11 @@ class UniAD(BevFormerHead):
         rows = torch.cat([shown, (slots.ids == EGO).nonzero()[0]])
         state = State(ego, bev, tracker.carry(slots[alive], found[alive]), next_id)
         return Tracked(state, bev, found[order[slots.ids[order] != EGO][:_MOST_BOXES]], found[rows], slots.ids[shown])
+
+    def _slots(self, bev: Tensor, ego: Ego, state: State | None) -> tuple[Slots, Tensor | None]:
+        return self.tracker.slots(
+            bev, self.tracker.moved(state.carried, state.ego, ego) if state and state.carried else None
+        )
 
     def _predict(self, observation: Observation, state: State | None, plan_only: bool) -> tuple[Prediction, State]:
         shot, config = Shot.of(observation, self.config), self.config
@@ -138,8 +143,8 @@ class UniAD(BevFormerHead):
         if not config.forecasting:
             return result, now.state
 
-        forecast, plan = self._forecast(now.bev, now.agents, lines, observation.command, shot.ego)
-        rows, plan = _vehicles(now.agents.logits.argmax(dim=1)), _numpy(plan)
+        forecast, raw_plan = self._forecast(now.bev, now.agents, lines, observation.command, shot.ego)
+        rows, plan = _vehicles(now.agents.logits.argmax(dim=1)), _numpy(raw_plan)
         grids = np.zeros((OCCUPANCY_STEPS, CELLS, CELLS), np.int32)
         if len(rows) and (config.avoid_collisions or not plan_only):
             parts = forecast.tokens[rows], now.agents.embeddings[rows], forecast.position[rows]
@@ -180,10 +185,11 @@ class UniAD(BevFormerHead):
         return dict(totals)
 
     def _losses(self, sample: Sample) -> Iterable[dict[str, Tensor]]:
-        config, tracker, past, carried, names = self.config, self.tracker, None, None, []  # type: ignore[var-annotated]
+        names: list[str] = []
+        config, tracker, past = self.config, self.tracker, None
         for shot, objects in zip(sample.shots, sample.objects, strict=True):
             bev, is_last = self.encoder(self.encoder.see(shot), past), shot is sample.shots[-1]
-            slots, dense = tracker.slots(bev, past and carried and tracker.moved(carried, past.ego, shot.ego))
+            slots, dense = self._slots(bev, shot.ego, past)
             tracks, ids = objects.boxes.notes["track"], slots.ids.cpu().numpy()
             rows = {track: row for row, track in enumerate(tracks) if track}
             held = np.array([NOTHING] * (len(ids) - len(names)) + [rows.get(name, NOTHING) for name in names])
@@ -200,7 +206,7 @@ class UniAD(BevFormerHead):
                 names = ["" if owner == NOTHING else tracks[owner] for owner in owners[kept]]
                 chosen = torch.from_numpy(kept)
                 carried = tracker.carry(replace(slots, ids=slots.ids.clamp(min=0))[chosen], found[chosen])
-                past = Past(shot.ego, bev.detach())
+                past = State(shot.ego, bev.detach(), carried)
 
         yield map_losses(self.mapper, lines := self.mapper(bev), sample.map, config.accidents)
         if config.forecasting:

@@ -61,7 +61,7 @@ def _drive(controls: np.ndarray, start: np.ndarray) -> tuple[np.ndarray, np.ndar
     turn = STEP * middle * curvature
     heading = start[2] + turn.cumsum(axis=1)
     stages = (1, before, 0), (2, middle, STEP / 2 * before * curvature), (2, middle, turn / 2), (1, before + gain, turn)
-    x, y = (sum(k * speed * f(heading - turn + part) for k, speed, part in stages) * STEP / 6 for f in (np.cos, np.sin))
+    x, y = (np.sum([k * v * f(heading - turn + part) for k, v, part in stages], 0) * STEP / 6 for f in (np.cos, np.sin))
     return np.stack([start[0] + x.cumsum(axis=1), start[1] + y.cumsum(axis=1), heading], axis=1), before, turn
 
 
