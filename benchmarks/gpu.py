@@ -17,12 +17,14 @@ import numpy as np
 import torch
 from diffusers import AutoencoderKL, UniPCMultistepScheduler
 
-from magicbev import MagicBEVPipeline
+from magicbev import MagicBEVPipeline, load_head
 from magicbev.data import simulator
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.unet import MultiViewUNet
 from magicbev.heads import Example
 from magicbev.heads.bevdet import BEVDet
+from magicbev.scene import Observation, sensing
+from magicbev.scene.perception import Beams
 
 DEVICE = torch.device("cuda")
 TRAIN = Path(__file__).parent.parent / "train"
@@ -93,6 +95,23 @@ def check_bevdet():
     expected, got = (torch.stack(list(head.to(device).loss([example]).values())) for device in ("cpu", DEVICE))
     got.sum().backward()
     return within((got.cpu() / expected - 1).detach().numpy(), 1e-2)
+
+
+def check_forecasting_heads():
+    """The built-in weights against the CPU, with a backward pass; then a frame at the published sizes."""
+    later = simulator.Drive(3).scene(1.5)
+    beams = [Beams.towards(sensing.returns(scene)[0], scene) for scene in (SCENE, later)]
+    example, now, results = Example(SCENE, [SCENE], future=[later]), Observation.of(SCENE, beams=beams), []
+    for name in ("uniad", "vidar"):
+        head, totals = load_head(name), []
+        for device in ("cpu", DEVICE):
+            torch.manual_seed(0)
+            totals.append(sum(head.to(device).loss([example]).values()))
+        totals[1].backward()
+        full = type(head)().to(DEVICE).eval()
+        timing = median_seconds(lambda full=full: full.predict([now]))
+        results.append(f"{name} {within((totals[1].cpu() / totals[0] - 1).detach().numpy(), 1e-2)}, {timing}")
+    return "; ".join(results)
 
 
 def launch(out, launcher, *overrides):

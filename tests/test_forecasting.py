@@ -105,7 +105,9 @@ def test_the_built_in_recipes_train_on_generated_video(video, tmp_path):
     cheap = {"config.cells": 16}
     BEVDet(**SMALL).save_pretrained(bevdet := tmp_path / "bevdet")
     vidar = trained("vidar/builtin.yaml", tmp_path / "vidar", video, encoder_from=str(bevdet), picture_every=2, **cheap)
-    first = trained("uniad/builtin.yaml", tmp_path / "first", video, encoder_from=str(vidar), frozen="encoder.*")
+    first = trained(
+        "uniad/builtin.yaml", tmp_path / "first", video, encoder_from=str(vidar), frozen="encoder.*", **cheap
+    )
     second = trained(
         "uniad/builtin-forecasting.yaml", tmp_path / "second", video, start_from=str(first), picture_every=2, **cheap
     )

@@ -58,6 +58,8 @@ class Head(nn.Module, ABC):
     future = 0
     """And how many later ones. Above 0, the head follows and forecasts, so it takes video in steps of half a second."""
     needs_beams = False
+    optional: tuple[str, ...] = ()
+    """How the names of the weights begin that a later stage of training may add."""
 
     def __init__(self, **config: Any) -> None:
         super().__init__()
@@ -77,8 +79,13 @@ class Head(nn.Module, ABC):
         """Called before training with some of its examples, for settings that come from the data."""
 
     def continued(self, source: object, **config: Any) -> Self:
-        """A head with these weights, to be trained on with some of its settings changed."""
-        return type(self)(**self.saved_config | config).filled(self.state_dict(), source)
+        """A head with these weights and some of its settings changed. Parts that are `optional` may be added."""
+        head = type(self)(**self.saved_config | config)
+        head.info, added = (
+            self.info,
+            {key: each for key, each in head.state_dict().items() if key.startswith(self.optional)},
+        )
+        return head.filled(added | self.state_dict(), source)
 
     def collate(self, examples: Sequence[Example]) -> Any:
         """What training hands to `loss`. This runs in the loader's workers, so it is the place to read images."""

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -9,11 +10,11 @@ from magicbev import hub
 from magicbev.heads.contract import HeadInfo
 
 
-def read(path: Path) -> tuple[dict[str, Tensor], str]:
-    """The weights of an mmcv checkpoint, and the text of the configuration that it was trained with, if it has that."""
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The weights of an mmcv checkpoint, and its notes, such as the text of its `config`."""
     content = hub.read_pickle(path)
     content = content if isinstance(content, dict) else {}
-    return content.get("state_dict", content), str((content.get("meta") or {}).get("config", ""))
+    return content.get("state_dict", content), content.get("meta") or {}
 
 
 def renamed(weights: dict[str, Tensor], renames: dict[str, str]) -> dict[str, Tensor]:

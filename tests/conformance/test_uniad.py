@@ -269,6 +269,10 @@ def test_the_other_published_files(weights, tmp_path):
     with pytest.raises(InputError, match=published.ANCHORS):
         load_head("uniad", path)
 
+    torch.save({"state_dict": weights, "meta": {"mmdet3d_version": "1.0.0rc6"}}, newer := tmp_path / "newer.pth")
+    with pytest.raises(InputError, match=r"UniAD 2\.0"):
+        load_head("uniad", newer)
+
     later = ("motion_head", "occ_head", "planning_head")
     torch.save({"state_dict": {key: each for key, each in weights.items() if not key.startswith(later)}}, path)
     first_stage = load_head("uniad", path)

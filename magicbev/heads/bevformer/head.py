@@ -41,7 +41,7 @@ class BevFormerHead(Head):
 
     @classmethod
     def over_encoder(cls, source: str, **config: Any) -> Self:
-        """An untrained head over a trained encoder, whose settings come with it.
+        """An untrained head over a trained encoder, whose settings are its defaults.
 
         Args:
             source: a published `.pth` of BEVFormer, UniAD or ViDAR, a UniAD or ViDAR of ours, or a BEVDet, which gives
@@ -51,7 +51,7 @@ class BevFormerHead(Head):
             settings, weights = cls._published_start(Path(source).expanduser())
         else:
             settings, weights = _start_from_ours(source)
-        head = cls(**config | settings)
+        head = cls(**settings | config)
         own = head.state_dict()
         if not weights.keys() <= own.keys():
             raise InputError(f"The encoder of {source} does not fit these settings. Leave the encoder's out of config.")

@@ -38,12 +38,16 @@ _RENAMES = {  # applied in order
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The encoder's settings, and all the weights, of which its own have our names."""
-    theirs, settings = upstream.read(path)
+    theirs, notes = upstream.read(path)
+    if "seg_head.stuff_query.weight" in theirs and str(notes.get("mmdet3d_version")).startswith("1."):
+        raise InputError(
+            f"{path} is from UniAD 2.0, whose boxes follow another convention. Use release v1.0.1's files."
+        )
     weights = upstream.renamed(theirs, _RENAMES)
     if not {"encoder.camera_embedding", "encoder.backbone.resnet.layer3.22.conv2.offsets.bias"} <= weights.keys():
         raise InputError(f"{path} is not a published checkpoint of BEVFormer-base, UniAD or ViDAR.")
     if "encoder.layers.2.between.expand.bias" not in weights:
         return {"convention": "bevformer"}, weights
     # The weights do not show the step of latent rendering, which differs among the files.
-    step = re.search(r"\b(?:latent_render_)?grid_step ?= ?(\d\.?\d*)", settings)
+    step = re.search(r"\b(?:latent_render_)?grid_step ?= ?(\d\.?\d*)", str(notes.get("config")))
     return {"convention": "vidar", "latent_layer": 2, "latent_step": 2 * float(step[1]) if step else 1.0}, weights

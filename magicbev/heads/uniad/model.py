@@ -33,7 +33,6 @@ from magicbev.scene.perception import CELLS, LINES, MAP_REACH, OCCUPANCY_STEPS, 
 from magicbev.storage import validate
 
 _MOST_BOXES = 300
-_FORECASTERS = ("motion.", "occupancy.", "planner.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +59,7 @@ class UniAD(BevFormerHead):
 
     config: UniADConfig
     future = PATH_STEPS
+    optional = ("motion.", "occupancy.", "planner.")
 
     def __init__(self, **config: Any) -> None:
         super().__init__(settings := validate(UniADConfig, config, "uniad"))
@@ -85,12 +85,6 @@ class UniAD(BevFormerHead):
         config, weights = published.read_start(path)
         taken = ("encoder.", "tracker.layers.", "tracker.classes.", "tracker.boxes.")
         return config, {key: tensor for key, tensor in weights.items() if key.startswith(taken)}
-
-    def continued(self, source: object, **config: Any) -> Self:
-        """The second stage adds its parts to the first."""
-        head = type(self)(**self.saved_config | config)
-        added = {key: tensor for key, tensor in head.state_dict().items() if key.startswith(_FORECASTERS)}
-        return head.filled(added | self.state_dict(), source)
 
     def survey(self, examples: Iterable[Example]) -> None:
         if self.config.forecasting and not self.motion.anchors.any():
