@@ -37,7 +37,7 @@ class UniADConfig(BevFormerConfig):
     motion_layers: PositiveInt = 3
     smooth_targets: bool = True
     velocity_prior: bool = False
-    """Forecast and plan the departure from constant velocity, and show the planner the CAN bus."""
+    """Learn only how paths depart from constant velocity, and occupancy from those. The planner sees the CAN bus."""
     occupancy_cells: PositiveInt = 200
     occupancy_expansion: PositiveInt = 8
     plan_layers: PositiveInt = 3

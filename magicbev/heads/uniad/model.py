@@ -141,8 +141,7 @@ class UniAD(BevFormerHead):
         rows, plan = _vehicles(now.agents.logits.argmax(dim=1)), _numpy(raw_plan)
         grids = np.zeros((OCCUPANCY_STEPS, CELLS, CELLS), np.int32)
         if len(rows) and (config.avoid_collisions or not plan_only):
-            parts = forecast.tokens[rows], now.agents.embeddings[rows], forecast.position[rows]
-            logits = self.occupancy(now.bev, *parts, int(plan_only))[0]
+            logits = self.occupancy(now.bev, now.agents, forecast, rows, int(plan_only))[0]
             grids[int(plan_only) :] = _numpy(instances(logits, now.agents.scores[rows]))
         plan = avoid_collisions(plan, grids[1:] > 0, config.accidents) if config.avoid_collisions else plan
         result = replace(result, plan=frames.turn_level(ego_from_bev, plan))
@@ -218,7 +217,7 @@ class UniAD(BevFormerHead):
         if len(rows := _vehicles(torch.from_numpy(objects.boxes.labels[owners]))):
             tracks = objects.boxes.notes["track"][owners[rows.numpy()]]
             truth = plan.new_tensor(sample.occupied(list(tracks), self.config.occupancy_cells))
-            both = self.occupancy(bev, forecast.tokens[rows], agents.embeddings[rows], forecast.position[rows])
+            both = self.occupancy(bev, agents, forecast, rows)
             losses["occupancy"] = torch.stack([forecast_losses.occupancy_loss(each, truth) for each in both]).sum()
         return losses
 

@@ -73,15 +73,15 @@ class MotionForecaster(nn.Module):
         codes = agents.codes.detach()
         centres, groups = codes[:, None, :2], codes.new_tensor(GROUPS).long()[agents.logits.argmax(dim=1)]
         turns, anchors = self.turns(codes), self.anchors[groups]
-        ends, position = _turned(anchors[:, :, -1], turns), self.place(self._waves(centres))
-        own, turned, placed = self._goals(anchors[:, :, -1], ends, centres)
+        ends, position = turned(anchors[:, :, -1], turns), self.place(self._waves(centres))
+        own, aligned, placed = self._goals(anchors[:, :, -1], ends, centres)
         own = self.intention(own, {})
-        static = own + turned + self.query_embedding.weight.unflatten(0, (-1, MODES))[groups]
+        static = own + aligned + self.query_embedding.weight.unflatten(0, (-1, MODES))[groups]
         others = agents.embeddings[:, None] + position
 
         tokens, paths, log_chances = torch.zeros_like(static), [], []
         for number in range(self.config.motion_layers):
-            goals = self.fuse_static(_joined(static, self.fuse_goals(_joined(own, turned, placed))))
+            goals = self.fuse_static(_joined(static, self.fuse_goals(_joined(own, aligned, placed))))
             tokens = self.fuse_in(_joined(tokens, goals))
             references = (ends + centres - LOW[0]) / SPAN[0]
             answers = (
@@ -92,11 +92,11 @@ class MotionForecaster(nn.Module):
             tokens = self.fuse_out(_joined(*answers, others.expand_as(tokens)))
             steps, spreads, correlation = self.paths[number](tokens).float().unflatten(2, (-1, 5)).split([2, 2, 1], -1)
             if self.config.velocity_prior:
-                steps = 0.2 * _turned(steps, turns[:, None]) + STEP * velocities[:, None, None]
+                steps = 0.2 * turned(steps, turns[:, None]) + STEP * velocities[:, None, None]
             paths.append(_joined(steps.cumsum(dim=2), spreads.clamp(max=20).exp(), correlation.tanh()))
             log_chances.append(self.chances[number](tokens).float()[..., 0].log_softmax(dim=1))
             ends = paths[-1][:, :, -1, :2].detach()
-            own, turned, placed = self._goals(_turned(ends, -turns), ends, centres)
+            own, aligned, placed = self._goals(turned(ends, -turns), ends, centres)
         return Forecast(tokens, position[:, 0], paths, log_chances)
 
     def turns(self, codes: Tensor) -> Tensor:
@@ -105,16 +105,17 @@ class MotionForecaster(nn.Module):
         # The published weights have their anchors mirrored, and turned by a misspelt pi.
         return -headings - math.pi / 2 - 3.1415953 if self.config.accidents else headings - math.pi / 2
 
-    def _goals(self, own: Tensor, turned: Tensor, centres: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _goals(self, own: Tensor, aligned: Tensor, centres: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Embeddings of goals in the agent's frame, along the BEV's axes, and in the BEV."""
-        waves = self._waves(own), self._waves(turned), self._waves(turned + centres)
+        waves = self._waves(own), self._waves(aligned), self._waves(aligned + centres)
         return self.own_goal(waves[0]), self.turned_goal(waves[1]), self.goal(waves[2])
 
     def _waves(self, metres: Tensor) -> Tensor:
         return sine_positions((metres - LOW[0]) / SPAN[0], self.config.width)
 
 
-def _turned(points: Tensor, angles: Tensor) -> Tensor:
+def turned(points: Tensor, angles: Tensor) -> Tensor:
+    """Points (..., 2), anticlockwise."""
     (x, y), cos, sin = points.unbind(dim=-1), angles.cos(), angles.sin()
     return torch.stack([x * cos - y * sin, x * sin + y * cos], dim=-1)
 

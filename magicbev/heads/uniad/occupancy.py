@@ -9,6 +9,8 @@ from magicbev.heads.layers.blocks import NORMS, ConvBlock, Norm, upsampled
 from magicbev.heads.layers.deformable import as_image, as_tokens, cell_centres
 from magicbev.heads.layers.transformer import Attention, Layer, mlp
 from magicbev.heads.uniad.config import UniADConfig
+from magicbev.heads.uniad.motion import Forecast, turned
+from magicbev.heads.uniad.tracker import Detections
 from magicbev.scene.perception import CELLS, MAP_REACH, OCCUPANCY_CELL, OCCUPANCY_STEPS
 
 _LEAST_INTEREST, _LEAST_CHANCE = 0.3, 0.1
@@ -70,25 +72,46 @@ class OccupancyForecaster(nn.Module):
             for _ in steps
         )
         self.decoder = nn.ModuleList(Doubling(width, norm) for _ in range(2))
+        self.has_prior = config.velocity_prior
+        for zero in self.to_mask[-1].parameters() if self.has_prior else ():
+            nn.init.zeros_(zero)
 
     def forward(
-        self, bev: Tensor, modes: Tensor, embeddings: Tensor, position: Tensor, first_step: int = 0
+        self, bev: Tensor, agents: Detections, forecast: Forecast, rows: Tensor, first_step: int = 0
     ) -> tuple[Tensor, Tensor]:
-        """Logits (V, steps, y, x) of the masks from `first_step` on, and the coarse ones that steer the attention."""
-        queries = self.fuse(torch.cat([self.fuse_modes(modes).amax(dim=1), embeddings, position.detach()], dim=1))
+        """Logits (V, steps, y, x) of these agents from `first_step` on, and the coarse ones that steer attention."""
+        parts = (
+            self.fuse_modes(forecast.tokens[rows]).amax(dim=1),
+            agents.embeddings[rows],
+            forecast.position[rows].detach(),
+        )
+        queries, prior = self.fuse(torch.cat(parts, dim=1)), bev.new_zeros(len(rows), OCCUPANCY_STEPS, 1, 1)
+        if self.has_prior:
+            likeliest = forecast.paths[-1][rows, forecast.log_chances[-1][rows].argmax(dim=1)]
+            prior = _outlines(agents.codes[rows].detach(), likeliest[..., :2].detach(), self.side)
         places = (2 * cell_centres(self.side, bev.device) - 1) * (CELLS * OCCUPANCY_CELL / 2 / MAP_REACH)
         state, fine, coarse = self.reduce(self.stem(as_image(resampled(bev, places)))), [], []
         for step, layer in enumerate(self.layers):
             cells, vehicles = as_tokens(self.down[step](state)), self.at_step[step](queries)
             interest = self.interest(vehicles)
-            coarse.append(as_image(logits := cells @ interest.T)[0])
-            allowed = logits.sigmoid() >= _LEAST_INTEREST
+            logits = as_image(cells @ interest.T)
+            coarse.append((logits + functional.adaptive_max_pool2d(prior[:, step], logits.shape[-1]))[0])
+            allowed = coarse[-1].flatten(1).T.sigmoid() >= _LEAST_INTEREST
             cells = layer(cells, {}, {"memory": vehicles, "allowed": allowed | ~allowed.any(dim=1, keepdim=True)})
             state = state + self.up[step](as_image(cells))
             if step >= first_step:
                 features = self.decoder[1](self.decoder[0](state, state).relu(), state)
-                fine.append(as_image(as_tokens(features) @ self.to_mask(interest).T)[0])
+                fine.append(as_image(as_tokens(features) @ self.to_mask(interest).T)[0] + prior[:, step])
         return torch.stack(fine, dim=1).float(), torch.stack(coarse, dim=1).float()
+
+
+def _outlines(codes: Tensor, paths: Tensor, side: int) -> Tensor:
+    """Logits (V, steps, y, x) of an ellipse of each box's size, carried along its path."""
+    centres = codes[:, None, :2] + functional.pad(paths[:, : OCCUPANCY_STEPS - 1], (0, 0, 1, 0))
+    apart = (cell_centres(side, codes.device) - 0.5) * CELLS * OCCUPANCY_CELL - centres[:, :, None]
+    own = turned(apart, -torch.atan2(codes[:, 6], codes[:, 7])[:, None, None])
+    radii = codes[:, None, None, 3:5].exp() / 2 + 0.3 * CELLS * OCCUPANCY_CELL / side
+    return (4 - 5 * (own / radii).norm(dim=-1)).clamp(min=-10).unflatten(2, (side, side))
 
 
 def instances(logits: Tensor, scores: Tensor) -> Tensor:
