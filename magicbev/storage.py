@@ -60,12 +60,25 @@ def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class _Loader(yaml.SafeLoader):
     """Without two of YAML's traps: keeping only the last of a repeated key, and reading 045 as octal."""
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _size(node, {}) > MAX_TYPED_BYTES:
+            raise ValueError("with its aliases written out, it would be past the limit on a file's size")
+        return super().construct_document(node)
+
     def construct_decimal(self, node: yaml.ScalarNode) -> int | str:
         return int(node.value) if node.value.lstrip("+-").isdigit() else node.value
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _unrepeated([(str(key.value), None) for key, _ in node.value])
         return super().construct_mapping(node, deep)
+
+
+def _size(node: yaml.Node, known: dict[int, int]) -> int:
+    """How many values it stands for."""
+    if isinstance(node, yaml.CollectionNode) and id(node) not in known:
+        children = (pair[1] for pair in node.value) if isinstance(node, yaml.MappingNode) else node.value
+        known[id(node)] = 1 + sum(_size(child, known) for child in children)
+    return known.get(id(node), 1)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)

@@ -78,3 +78,12 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
 
 def test_yaml_does_not_turn_a_leading_zero_into_octal(tmp_path):
     assert read(tmp_path, CLEAN.replace("[10, -2]", "[010, 0], yaw_deg: 045")).boxes.centers[0, 0] == 10
+
+
+def test_aliases_count_towards_the_limit_on_size(tmp_path):
+    (path := tmp_path / "scene.yaml").write_text("boxes: [&car {label: car, center: [9, 0]}, *car]")
+    assert len(Scene.from_file(path).boxes) == 2
+    lines = [f"{'x' * (n + 1)}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12)]
+    path.write_text("\n".join(["boxes: &a0 []", *lines]))
+    with pytest.raises(InputError, match="aliases"):
+        Scene.from_file(path)
