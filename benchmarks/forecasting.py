@@ -13,7 +13,7 @@ BASELINES = ("constant_velocity", "held_still", "truth_held_still", "shuffled")
 parser = argparse.ArgumentParser()
 parser.add_argument("heads", nargs="+")
 parser.add_argument("--every", type=int, default=2, help="take every so many of the 48 clips")
-parser.add_argument("--frames", type=int, default=20, help="in a row of each")
+parser.add_argument("--frames", type=int, default=12, help="in a row of each")
 parser.add_argument("--no-blank", action="store_true")
 options = parser.parse_args()
 

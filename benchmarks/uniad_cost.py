@@ -15,7 +15,7 @@ from torch.utils import flop_counter
 from magicbev import Rig
 from magicbev.heads.bevformer.shots import Ego
 from magicbev.heads.uniad import UniAD
-from magicbev.heads.uniad.model import State
+from magicbev.heads.uniad.tracker import State
 from magicbev.scene import Observation
 
 TRACKS = 20

@@ -6,11 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from magicbev import Boxes, Clip, InputError, MagicBEVPipeline, MagicBEVVideoPipeline, load_head
 from magicbev.data import simulator
+from magicbev.data.sources import open_source
 from magicbev.generator import checkpoints, latents
-from magicbev.scene import Observation, frames
+from magicbev.metrics.consistency import consistency, overlap_errors
+from magicbev.scene import Observation, frames, sensing
 from magicbev.scene.raycast import Rays, Solids, cast
 from magicbev.storage import ASSETS
 from magicbev.workflows.convert import convert
@@ -32,7 +35,9 @@ def owners(scene):
     return cast(Rays.from_rig(scene.rig, simulator.IMAGE_SIZE), Solids.cuboids(scene.boxes)).solid.numpy()
 
 
-@pytest.mark.parametrize(("name", "budget"), [("generator", 14e6), ("video", 3e6), ("bevdet", 4e6)])
+@pytest.mark.parametrize(
+    ("name", "budget"), [("generator", 14e6), ("video", 3e6), ("bevdet", 4e6), ("uniad", 4e6), ("vidar", 4e6)]
+)
 def test_the_weights_fit_their_budget(name, budget):
     assert 1e6 < sum(path.stat().st_size for path in (ASSETS / name).rglob("*") if path.is_file()) <= budget
 
@@ -81,6 +86,28 @@ def test_the_detector_sees_an_inserted_car_and_not_a_removed_one(builtin):
         (prediction,), _ = head.predict([Observation.of(scene)])
         cars = prediction.boxes[(prediction.boxes.labels == 0) & (prediction.scores > 0.25)]
         assert (np.linalg.norm(cars.centers[:, :2] - [14, 0], axis=1) < 2).any() == expected
+
+
+def test_uniad_and_vidar_need_their_images(tmp_path):
+    source = open_source("sim:1")
+    scenes = [sensing.observed(scene) for scene in source.clips[0].frames[:8]]
+    blank, results = [Image.new("RGB", simulator.IMAGE_SIZE[::-1], "grey")] * 6, []
+    for name, shown in (("rendered", scenes), ("blank", [scene.with_images(blank) for scene in scenes])):
+        results.append(score(replace(source, clips=[Clip(name, shown)]), tmp_path / name, ["uniad", "vidar"])["heads"])
+    figures = ("uniad", "AMOTA"), ("uniad", "drivable IoU"), ("vidar", "L1 at 1 s")
+    (amota, road, error), blind = ([each[head][name]["value"] for head, name in figures] for each in results)
+    assert amota > 0.2 > blind[0] and road > 0.7 > blind[1] and error < 0.8 * blind[2]
+
+
+def test_a_view_from_another_seed_lowers_the_consistency(builtin):
+    errors = []
+    for scene in (clip[4] for clip in simulator.held_out(2)):
+        first, second = (
+            builtin(scene=scene, generator=torch.Generator().manual_seed(seed)).images[0] for seed in (0, 1)
+        )
+        errors.append([overlap_errors(views, scene.rig) for views in (first, [first[0], second[1], *first[2:]])])
+    whole, swapped = map(consistency, np.swapaxes(errors, 0, 1))
+    assert swapped < whole - 0.02
 
 
 DRIFTS = pytest.mark.xfail(reason="the shipped temporal weights let this car's colour drift", strict=True)

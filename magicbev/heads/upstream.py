@@ -2,12 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from magicbev import hub
-from magicbev.heads.contract import HeadInfo
+from magicbev.heads.contract import Head, HeadInfo
+from magicbev.scene.perception import STEP
+
+H = TypeVar("H", bound=Head)
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -28,7 +31,9 @@ def renamed(weights: dict[str, Tensor], renames: dict[str, str]) -> dict[str, Te
     return result
 
 
-def info(authors: str, temporal: bool = True) -> HeadInfo:
-    """The record that the published files lack."""
-    interval, trained_on = 0.5 if temporal else None, f"nuScenes train, by {authors}'s authors"
-    return HeadInfo(imagery="real", frame_interval=interval, fields_of_view=(64, 91), trained_on=trained_on)
+def loaded(kind: type[H], config: dict[str, Any], weights: dict[str, Tensor], source: object) -> H:
+    """The head of a published file, with the record that such files lack."""
+    head = kind(**config)
+    interval, trained_on = STEP if head.history else None, f"nuScenes train, by {kind.__name__}'s authors"
+    head.info = HeadInfo(imagery="real", frame_interval=interval, fields_of_view=(64, 91), trained_on=trained_on)
+    return head.filled(weights, source)

@@ -1,5 +1,6 @@
 """One pass over the data: everything that a score is computed from, gathered clip by clip."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -119,9 +120,8 @@ class Examiner:
         """Grids and clouds are too large to keep, so they are scored at once, and shuffled against the next clip."""
         scene, clips, predictions = timeline.scenes[step], len(self.data.clips), evidence.predictions
         # A few clips are pictured, each at the last step that has every horizon.
-        is_pictured = evidence.clip % -(-clips // _OUTLOOKS) == 0 and step == max(
-            len(timeline.steps) - 1 - HORIZONS[-1], 0
-        )
+        last = max(len(timeline.steps) - 1 - HORIZONS[-1], 0)
+        is_pictured = step == last and evidence.clip % math.ceil(clips / _OUTLOOKS) == 0
         for index, own in enumerate(predictions[OWN]):
             if own is None or not self.judges[index].head.future:
                 continue

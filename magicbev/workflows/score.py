@@ -28,6 +28,10 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FEW_CLIPS, _FEW_FRAMES = 20, 100
+_NEEDS = {  # of a forecasting head, by whether it casts rays
+    True: ("LiDAR", "the car's true poses, and the directions of the true returns"),
+    False: ("CAN bus", "a command derived from where the car really went"),
+}
 
 
 def score(
@@ -172,18 +176,10 @@ def _describe(judge: Judge, index: int, seen: Sequence[Any], source: Source) -> 
     described = {"weights": judge.weights, "sha256": weights_digest(judge.head)[:16], "imagery": info.imagery}
     described |= {"trained_on": info.trained_on, "input": judge.head.describe_input(), "frames": frames}
     if judge.head.future:
-        made = Counter(
-            sensor for frame in seen for sensor in frame.synthetic if judge.head.needs_beams or sensor != "LiDAR"
-        )
-        described["synthetic"] = (
-            ", ".join(f"{sensor} of {count} samples" for sensor, count in sorted(made.items())) or None
-        )
-        told = (
-            "the car's true poses, and the directions of the true returns"
-            if judge.head.needs_beams
-            else "a command derived from where the car really went"
-        )
-        described["told_of_the_future"] = told
+        sensor, told = _NEEDS[judge.head.needs_beams]
+        made = Counter(name for frame in seen for name in frame.synthetic & {sensor, "CAN bus"})
+        counts = [f"{name} of {count} samples" for name, count in sorted(made.items())]
+        described |= {"synthetic": ", ".join(counts) or None, "told_of_the_future": told}
     return described
 
 

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from magicbev import InputError, Rig, load_head
 from magicbev.heads.bevformer.shots import Ego, Motion, Shot
 from magicbev.heads.uniad import UniAD, published
-from magicbev.heads.uniad.model import State
 from magicbev.heads.uniad.planner import avoid_collisions
 from magicbev.heads.uniad.smoother import smoothed
+from magicbev.heads.uniad.tracker import State
 from magicbev.metrics import grids, planning
 from magicbev.scene import Observation, frames
 from tests.conformance.cases import Trace, pose, state_dict, uniform

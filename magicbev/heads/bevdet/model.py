@@ -60,10 +60,7 @@ class BEVDet(Head):
         """Load a folder or a hub id of ours, or one of BEVDet's published `.pth` files."""
         if Path(name).suffix != ".pth":
             return super().from_pretrained(name, **hub_options)
-        config, weights = published.read(Path(name).expanduser())
-        head = cls(**config)
-        head.info = upstream.info("BEVDet", bool(head.history))
-        return head.filled(weights, name)
+        return upstream.loaded(cls, *published.read(Path(name).expanduser()), name)
 
     def load_imagenet(self) -> None:
         """Start the backbone from ImageNet weights."""

@@ -12,35 +12,24 @@ from torch import Tensor
 
 from magicbev.errors import InputError
 from magicbev.heads import upstream
-from magicbev.heads.bevformer.encoder import Past
 from magicbev.heads.bevformer.head import BevFormerHead
 from magicbev.heads.bevformer.shots import Ego, Shot
 from magicbev.heads.contract import Example
 from magicbev.heads.layers.detection import decoded
-from magicbev.heads.uniad import forecast_losses, published, targets, track_losses
+from magicbev.heads.uniad import published, targets
 from magicbev.heads.uniad.config import UniADConfig
-from magicbev.heads.uniad.map_losses import map_losses
 from magicbev.heads.uniad.mapper import Mapper, MapQueries
 from magicbev.heads.uniad.motion import Forecast, MotionForecaster
-from magicbev.heads.uniad.occupancy import OccupancyForecaster, instances
+from magicbev.heads.uniad.occupancy import OccupancyForecaster, instances, vehicle_rows
 from magicbev.heads.uniad.planner import Planner, avoid_collisions
 from magicbev.heads.uniad.targets import Sample
-from magicbev.heads.uniad.track_losses import NOTHING
-from magicbev.heads.uniad.tracker import EGO, NEAR_STEPS, Detections, Slots, Tracker
+from magicbev.heads.uniad.teaching import sample_losses
+from magicbev.heads.uniad.tracker import EGO, NEAR_STEPS, Detections, State, Tracker
 from magicbev.scene import Boxes, Observation, Prediction, frames
-from magicbev.scene.classes import VEHICLES
-from magicbev.scene.perception import CELLS, LINES, MAP_REACH, OCCUPANCY_STEPS, PATH_STEPS, PLAN_STEPS, Tracks
+from magicbev.scene.perception import CELLS, LINES, MAP_REACH, OCCUPANCY_STEPS, PATH_STEPS, Tracks
 from magicbev.storage import validate
 
 _MOST_BOXES = 300
-
-
-@dataclass(frozen=True, eq=False)
-class State(Past):
-    """The frame before, its tracks, and the number of the next new one."""
-
-    carried: Slots | None = None
-    next_id: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,10 +63,7 @@ class UniAD(BevFormerHead):
         """Load a folder or a hub id of ours, or a published `.pth` file, whose `anchors` are by default beside it."""
         if Path(name).suffix != ".pth":
             return super().from_pretrained(name, **hub_options)
-        config, weights = published.read(Path(name).expanduser(), anchors)
-        head = cls(**config)
-        head.info = upstream.info("UniAD")
-        return head.filled(weights, name)
+        return upstream.loaded(cls, *published.read(Path(name).expanduser(), anchors), name)
 
     @classmethod
     def _published_start(cls, path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -109,7 +95,7 @@ class UniAD(BevFormerHead):
     def track(self, bev: Tensor, ego: Ego, state: State | None) -> Tracked:
         """Find this frame's objects, and follow those of the last."""
         tracker = self.tracker
-        slots, _ = self._slots(bev, ego, state)
+        slots, _ = tracker.slots(bev, ego, state)
         found = tracker(bev, slots)[-1]
         slots, next_id = tracker.follow(slots, scores := found.scores, state.next_id if state else 0)
         order, alive = scores.argsort(descending=True, stable=True), slots.ids >= 0
@@ -117,11 +103,6 @@ class UniAD(BevFormerHead):
         rows = torch.cat([shown, (slots.ids == EGO).nonzero()[0]])
         state = State(ego, bev, tracker.carry(slots[alive], found[alive]), next_id)
         return Tracked(state, bev, found[order[slots.ids[order] != EGO][:_MOST_BOXES]], found[rows], slots.ids[shown])
-
-    def _slots(self, bev: Tensor, ego: Ego, state: State | None) -> tuple[Slots, Tensor | None]:
-        return self.tracker.slots(
-            bev, self.tracker.moved(state.carried, state.ego, ego) if state and state.carried else None
-        )
 
     def _predict(self, observation: Observation, state: State | None, plan_only: bool) -> tuple[Prediction, State]:
         shot, config = Shot.of(observation, self.config), self.config
@@ -137,8 +118,8 @@ class UniAD(BevFormerHead):
         if not config.forecasting:
             return result, now.state
 
-        forecast, raw_plan = self._forecast(now.bev, now.agents, lines, observation.command, shot.ego)
-        rows, plan = _vehicles(now.agents.logits.argmax(dim=1)), _numpy(raw_plan)
+        forecast, raw_plan = self.forecast(now.bev, now.agents, lines, observation.command, shot.ego)
+        rows, plan = vehicle_rows(now.agents.logits.argmax(dim=1)), _numpy(raw_plan)
         grids = np.zeros((OCCUPANCY_STEPS, CELLS, CELLS), np.int32)
         if len(rows) and (config.avoid_collisions or not plan_only):
             logits = self.occupancy(now.bev, now.agents, forecast, rows, int(plan_only))[0]
@@ -151,9 +132,10 @@ class UniAD(BevFormerHead):
             result = replace(result, tracks=tracks, occupancy=grids)
         return result, now.state
 
-    def _forecast(
+    def forecast(
         self, bev: Tensor, agents: Detections, lines: MapQueries, command: str, ego: Ego
     ) -> tuple[Forecast, Tensor]:
+        """The agents' paths, and the plan before it avoids collisions."""
         velocities = torch.cat([agents.codes[:-1, 8:].detach(), agents.codes.new_tensor(ego.velocity[None])])
         forecast, placed = self.motion(bev, agents, velocities, lines), bev + self.encoder.position_embedding()
         return forecast, self.planner(placed, forecast.tokens[-1], agents.embeddings[-1], command, ego)
@@ -171,60 +153,13 @@ class UniAD(BevFormerHead):
     def loss(self, examples: Sequence[Example | Sample]) -> dict[str, Tensor]:
         totals: dict[str, Any] = defaultdict(int)
         for example in examples:
-            for losses in self._losses(example if isinstance(example, Sample) else Sample.of(example, self.config)):
+            for losses in sample_losses(
+                self, example if isinstance(example, Sample) else Sample.of(example, self.config)
+            ):
                 for name, loss in losses.items():
                     totals[name] += loss / len(examples)
         totals["track_class"] += self.idle(*self.children())
         return dict(totals)
-
-    def _losses(self, sample: Sample) -> Iterable[dict[str, Tensor]]:
-        names: list[str] = []
-        config, tracker, past = self.config, self.tracker, None
-        for shot, objects in zip(sample.shots, sample.objects, strict=True):
-            bev, is_last = self.encoder(self.encoder.see(shot), past), shot is sample.shots[-1]
-            slots, dense = self._slots(bev, shot.ego, past)
-            tracks, ids = objects.boxes.notes["track"], slots.ids.cpu().numpy()
-            rows = {track: row for row, track in enumerate(tracks) if track}
-            held = np.array([NOTHING] * (len(ids) - len(names)) + [rows.get(name, NOTHING) for name in names])
-            for found in tracker(bev, slots):
-                owners = track_losses.matched(found, ids, held, objects, config)
-                losses = track_losses.layer_losses(found, owners, objects, config)
-                yield {name: loss / len(sample.shots) for name, loss in losses.items()}
-            if dense is not None:
-                losses = track_losses.dense_losses(dense, objects, config.cells, sample.map.dense if is_last else None)
-                yield {name: loss / (1 if name == "dense_map" else len(sample.shots)) for name, loss in losses.items()}
-            overlaps = track_losses.overlaps(found, owners, objects) * (ids != EGO)
-            if not is_last:
-                kept = track_losses.to_carry(overlaps > config.least_overlaps[0], owners == NOTHING, found.scores)
-                names = ["" if owner == NOTHING else tracks[owner] for owner in owners[kept]]
-                chosen = torch.from_numpy(kept)
-                carried = tracker.carry(replace(slots, ids=slots.ids.clamp(min=0))[chosen], found[chosen])
-                past = State(shot.ego, bev.detach(), carried)
-
-        yield map_losses(self.mapper, lines := self.mapper(bev), sample.map, config.accidents)
-        if config.forecasting:
-            kept = np.r_[np.flatnonzero(overlaps > config.least_overlaps[1]), np.flatnonzero(ids == EGO)]
-            yield self._forecast_losses(sample, bev, found[torch.from_numpy(kept)], owners[kept], lines)
-
-    def _forecast_losses(
-        self, sample: Sample, bev: Tensor, agents: Detections, owners: np.ndarray, lines: MapQueries
-    ) -> dict[str, Tensor]:
-        objects = sample.objects[-1]
-        forecast, plan = self._forecast(bev, agents, lines, sample.command, sample.shots[-1].ego)
-        losses = forecast_losses.plan_losses(plan, objects.paths[-1, NEAR_STEPS:][:PLAN_STEPS], sample.obstacles)
-        truth = forecast_losses.true_paths(agents.codes, owners, objects, self.config)
-        losses |= {"motion": forecast_losses.motion_loss(forecast, truth), "occupancy": plan.new_zeros(())}
-        if len(rows := _vehicles(torch.from_numpy(objects.boxes.labels[owners]))):
-            tracks = objects.boxes.notes["track"][owners[rows.numpy()]]
-            truth = plan.new_tensor(sample.occupied(list(tracks), self.config.occupancy_cells))
-            both = self.occupancy(bev, agents, forecast, rows)
-            losses["occupancy"] = torch.stack([forecast_losses.occupancy_loss(each, truth) for each in both]).sum()
-        return losses
-
-
-def _vehicles(labels: Tensor) -> Tensor:
-    """The rows of the agents that are vehicles, without the ego car."""
-    return torch.isin(labels[:-1], labels.new_tensor(VEHICLES)).nonzero()[:, 0]
 
 
 def _boxes(found: Detections, ego_from_bev: np.ndarray) -> Boxes:

@@ -11,6 +11,7 @@ from magicbev.heads.layers.transformer import Attention, Layer, mlp
 from magicbev.heads.uniad.config import UniADConfig
 from magicbev.heads.uniad.motion import Forecast, turned
 from magicbev.heads.uniad.tracker import Detections
+from magicbev.scene.classes import VEHICLES
 from magicbev.scene.perception import CELLS, MAP_REACH, OCCUPANCY_CELL, OCCUPANCY_STEPS
 
 _LEAST_INTEREST, _LEAST_CHANCE = 0.3, 0.1
@@ -120,3 +121,8 @@ def instances(logits: Tensor, scores: Tensor) -> Tensor:
     chances, owners = (logits.sigmoid_() * scores[:, None, None, None]).max(dim=0)
     owners = (owners + 1) * (chances > _LEAST_CHANCE)
     return (torch.bincount(owners.flatten()).gt(0).index_fill(0, owners.new_zeros(1), False).cumsum(0))[owners]
+
+
+def vehicle_rows(labels: Tensor) -> Tensor:
+    """The rows of the agents that are vehicles, without the ego car."""
+    return torch.isin(labels[:-1], labels.new_tensor(VEHICLES)).nonzero()[:, 0]

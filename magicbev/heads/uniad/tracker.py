@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from magicbev.heads.bevformer.config import LOW, SPAN
+from magicbev.heads.bevformer.encoder import Past
 from magicbev.heads.bevformer.shots import Ego
 from magicbev.heads.layers.deformable import DeformableAttention
 from magicbev.heads.layers.transformer import Attention, Layer, logit, mlp
@@ -74,6 +75,14 @@ class Detections:
         return Detections(*(getattr(self, field.name)[rows] for field in fields(self)))
 
 
+@dataclass(frozen=True, eq=False)
+class State(Past):
+    """The frame before, its tracks, and the number of the next new one."""
+
+    carried: Slots | None = None
+    next_id: int = 0
+
+
 class Tracker(nn.Module):
     """The decoder, and what turns a slot of one frame into one of the next."""
 
@@ -94,8 +103,9 @@ class Tracker(nn.Module):
         self.updates = nn.ModuleList(mlp(width, width, width) for _ in range(2))
         self.update_norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
-    def slots(self, bev: Tensor, carried: Slots | None) -> tuple[Slots, Tensor | None]:
+    def slots(self, bev: Tensor, ego: Ego, state: State | None) -> tuple[Slots, Tensor | None]:
         """This frame's, and the dense maps that proposed them, if any did."""
+        carried = self._moved(state.carried, state.ego, ego) if state and state.carried else None
         position, content = self.query_embedding.weight.chunk(2, dim=1)
         fresh = Slots.fresh(position, content, self.reference(position).float().sigmoid())
         if self.proposer is None:
@@ -137,7 +147,7 @@ class Tracker(nn.Module):
         return replace(slots, ids=ids, misses=misses), next_id + int(born.sum())
 
     def carry(self, slots: Slots, found: Detections) -> Slots | None:
-        """These slots, ready to be `moved` to the next frame."""
+        """These slots, as the next frame will want them."""
         if not len(slots.ids):
             return None
         filled = torch.arange(_MEMORY, 0, -1, device=slots.ids.device) <= slots.remembered.clamp(min=1)[:, None]
@@ -156,7 +166,7 @@ class Tracker(nn.Module):
             slots.ids, position, content, references, codes[:, 8:], memory, remembered, slots.ages + 1, slots.misses
         )
 
-    def moved(self, slots: Slots, before: Ego, now: Ego) -> Slots:
+    def _moved(self, slots: Slots, before: Ego, now: Ego) -> Slots:
         """With each reference where its object should be by now."""
         low, span = slots.references.new_tensor(LOW), slots.references.new_tensor(SPAN)
         now_from_before = low.new_tensor(np.linalg.inv(now.world_from_bev) @ before.world_from_bev)

@@ -64,10 +64,7 @@ class ViDAR(BevFormerHead):
         """Load a folder or a hub id of ours, or one of ViDAR's published `.pth` files."""
         if Path(name).suffix != ".pth":
             return super().from_pretrained(name, **hub_options)
-        config, weights = published.read(Path(name).expanduser())
-        head = cls(**config)
-        head.info = upstream.info("ViDAR")
-        return head.filled(weights, name)
+        return upstream.loaded(cls, *published.read(Path(name).expanduser()), name)
 
     @torch.no_grad()
     def predict(
@@ -92,6 +89,7 @@ class ViDAR(BevFormerHead):
         with torch.no_grad():
             for each in seen[:-1]:
                 past = Past(each.ego, self.encoder(each, past))
+        torch.clear_autocast_cache()  # or older versions of torch reuse those passes' weights, which have no gradient
         bevs = [self.encoder(seen[-1], past)]
         for pair in pairwise(poses):
             bevs.append(self.decoder(bevs[-1], np.array(pair), seen[-1].ego.ego_from_bev))  # type: ignore[misc]
@@ -107,9 +105,10 @@ class ViDAR(BevFormerHead):
     def loss(self, examples: Sequence[Example | Sample]) -> dict[str, Tensor]:
         errors, weights, dense = [], [], []
         for sample in (each if isinstance(each, Sample) else self._sample(each) for each in examples):
+            now = self.encoder.see(sample.shots[-1])
             with torch.no_grad():
                 earlier = [self.encoder.see(shot) for shot in sample.shots[:-1]]
-            volumes = self.volumes([*earlier, self.encoder.see(sample.shots[-1])], sample.poses)
+            volumes = self.volumes([*earlier, now], sample.poses)
             for sweep in sample.sweeps:
                 volume, weight = self.volume(volumes[sweep.step], sweep.slot), _SLOT_WEIGHTS[sweep.slot]
                 origin, points = (volume.logits.new_tensor(each) for each in (sweep.origin, sweep.points))
@@ -124,9 +123,9 @@ class ViDAR(BevFormerHead):
     def _slots(self, bev: Tensor) -> Tensor:
         config = self.config
         logits = self.occupancy(bev).float().view(config.cells, -1, config.heights, config.slots).permute(3, 2, 0, 1)
-        return (
-            logits if config.slots == 1 else torch.stack([s + logits[_NOW] * (i != _NOW) for i, s in enumerate(logits)])
-        )
+        if config.slots == 1:
+            return logits
+        return torch.stack([own if slot == _NOW else own + logits[_NOW] for slot, own in enumerate(logits)])
 
     def _clouds(self, seen: Sequence[Seen], observation: Observation) -> list[np.ndarray]:
         poses = np.array([observation.world_from_ego, *(beams.world_from_ego for beams in observation.beams[1:])])
