@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 from dataclasses import replace
 
@@ -142,7 +143,8 @@ def test_a_plan_alone_is_the_same_plan_for_less(rendered):
         plan, _ = head.plan(now, state)
     np.testing.assert_allclose(plan, prediction.plan, atol=1e-5)
     assert alone.get_total_flops() < everything.get_total_flops()
-    assert not any("mask" in name for name in alone.get_flop_counts())
+    counted = (" ".join(each.get_flop_counts()) for each in (everything, alone))
+    assert [bool(re.search("line_masks|road_mask|MaskDecoder", names)) for names in counted] == [True, False]
     assert np.abs(head.plan(replace(now, command="right"), state)[0] - plan).max() > 1e-3
     with pytest.raises(InputError, match="Did you mean 'left'"):
         replace(now, command="lef")

@@ -175,7 +175,8 @@ def assert_every_loss_falls(head, scenes):
         history.append({name: loss.item() for name, loss in losses.items()})
     for name in losses.keys() - {"collision"}:
         series = [each[name] for each in history if each[name]]
-        assert np.mean(series[-5:]) < 0.85 * series[0], name
+        # Motion is learned of the agents found so far, which at first is the ego car alone.
+        assert np.mean(series[-5:]) < 0.85 * (max(series) if name == "motion" else series[0]), name
 
 
 def test_pooling_equals_the_full_product_forward_and_backward():
