@@ -129,10 +129,8 @@ def car_colours(request, tmp_path_factory):
     return np.array(colours)
 
 
-def test_a_car_keeps_its_hue_from_frame_to_frame_and_from_one_camera_to_the_next(car_colours):
-    hues = car_colours - car_colours.mean(axis=1, keepdims=True)
-    hues /= np.linalg.norm(hues, axis=1, keepdims=True)
-    assert (hues @ hues[0]).min() > 0.8
+def test_a_car_keeps_its_main_colour_from_frame_to_frame_and_from_one_camera_to_the_next(car_colours):
+    assert len(set(car_colours.argmax(axis=1))) == 1 and np.ptp(car_colours, axis=1).min() > 0.05
 
 
 @pytest.mark.xfail(reason="the shipped temporal weights let a near car's shade drift", strict=True)

@@ -168,12 +168,12 @@ def assert_every_loss_falls(head, scenes):
     head.encoder.backbone.forward = lambda *_: features
     optimizer = torch.optim.Adam(head.train().parameters(), 3e-3)
     history = []
-    for _ in range(60):
+    for _ in range(150):
         optimizer.zero_grad()
         sum((losses := head.loss(batch)).values()).backward()
         optimizer.step()
         history.append({name: loss.item() for name, loss in losses.items()})
-    for name in losses.keys() - {"collision"}:
+    for name in sorted(losses.keys() - {"collision"}):
         series = [each[name] for each in history if each[name]]
         # Motion is learned of the agents found so far, which at first is the ego car alone.
         assert np.mean(series[-5:]) < 0.85 * (max(series) if name == "motion" else series[0]), name

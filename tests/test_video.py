@@ -210,7 +210,10 @@ def test_score_leaves_out_given_and_interpolated_frames_and_gives_history(tmp_pa
     source, head = simulate(tmp_path / "source", clips=1, frames=3), Oracle(interval=0.5)
     out = generate(source, tmp_path / "out", video_pipeline(), video=True, frame_rate=4, keep_first=True)
     details = json.loads((out / "magicbev.json").read_text())["samples"]
-    assert [bool(each.get("synthetic_lidar")) for each in details] == [False, True, False, True, False]
+    assert [bool(each.get("interpolated")) for each in details] == [False, True, False, True, False]
+    assert all(each["synthetic_lidar"] for each in details)  # the simulator's own sweeps keep their mark
+    sweeps = [{path.read_bytes() for path in root.glob("samples/LIDAR_TOP/*")} for root in (source, out)]
+    assert sweeps[0] < sweeps[1] and len(sweeps[0]) == 3
     result = score(out, tmp_path / "score", [head])
     assert result["protocol"]["samples"] == 2 and result["protocol"]["left_out"] == {"given": 1, "interpolated": 2}
     assert sum(state is not None for state in head.given) == 2 * 3
