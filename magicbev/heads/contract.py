@@ -20,6 +20,8 @@ from magicbev.scene import Observation, Prediction, Scene
 from magicbev.storage import Spec, atomic, validate, write_json
 
 FORMAT_VERSION = 1
+CROPPED = "bicubic resize to cover {}x{}, cut from the top, intrinsics to match"
+"""`describe_input` of a head that resizes by `Rig.crops`."""
 _WEIGHTS = "model.safetensors"
 
 
@@ -81,10 +83,8 @@ class Head(nn.Module, ABC):
     def continued(self, source: object, **config: Any) -> Self:
         """A head with these weights and some of its settings changed. Parts that are `optional` may be added."""
         head = type(self)(**self.saved_config | config)
-        head.info, added = (
-            self.info,
-            {key: each for key, each in head.state_dict().items() if key.startswith(self.optional)},
-        )
+        head.info = self.info
+        added = {key: each for key, each in head.state_dict().items() if key.startswith(self.optional)}
         return head.filled(added | self.state_dict(), source)
 
     def collate(self, examples: Sequence[Example]) -> Any:

@@ -109,7 +109,7 @@ class VectorMap(BevMap):
     def rasterize(self, reach: float = 50.0, cell: float = 0.5, ego_from_grid: np.ndarray = _IDENTITY) -> np.ndarray:
         # The rounding and line thickness are the nuScenes devkit's, whose masks published weights were trained on.
         cells = round(2 * reach / cell)
-        map_from_grid = _level(self.map_from_ego @ ego_from_grid)
+        map_from_grid = frames.level(self.map_from_ego @ ego_from_grid)
         grid_from_map = np.linalg.inv(map_from_grid)
         square = shapely.box(-reach, -reach, reach, reach)
         patch = shapely.transform(square, lambda points: frames.transform(map_from_grid, points))
@@ -150,7 +150,7 @@ class RasterMap(BevMap):
 
     def rasterize(self, reach: float = 50.0, cell: float = 0.5, ego_from_grid: np.ndarray = _IDENTITY) -> np.ndarray:
         cells = round(2 * reach / cell)
-        own_from_grid = np.linalg.inv(_level(self.ego_from_grid)) @ _level(ego_from_grid)
+        own_from_grid = np.linalg.inv(frames.level(self.ego_from_grid)) @ frames.level(ego_from_grid)
         corner = (frames.transform(own_from_grid, np.full(2, -reach)) + self.reach) / self.cell
         own_from_cells = np.column_stack([own_from_grid[:2, :2] * cell / self.cell, corner])
         flags = cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP
@@ -166,12 +166,7 @@ class RasterMap(BevMap):
             contours = cv2.findContours(mask.T.copy(), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
             rings = [shapely.LineString(np.r_[ring, ring[:1]][:, 0] * self.cell - self.reach) for ring in contours]
             layers[name] = rings if name in LINE_LAYERS else [shapely.build_area(shapely.union_all(rings))]
-        return VectorMap(MapShapes(layers), np.linalg.inv(_level(self.ego_from_grid)))
-
-
-def _level(pose: np.ndarray) -> np.ndarray:
-    """A pose without its height, pitch and roll."""
-    return frames.planar_pose(pose[0, 3], pose[1, 3], float(frames.heading(pose)))
+        return VectorMap(MapShapes(layers), np.linalg.inv(frames.level(self.ego_from_grid)))
 
 
 def _parts(shapes: Any, layer: str) -> np.ndarray:

@@ -59,6 +59,11 @@ def heading(poses: np.ndarray) -> np.ndarray:
     return np.arctan2(poses[..., 1, 0], poses[..., 0, 0])
 
 
+def level(pose: np.ndarray) -> np.ndarray:
+    """A pose without its height, pitch and roll."""
+    return planar_pose(pose[0, 3], pose[1, 3], float(heading(pose)))
+
+
 def transform(a_from_b: np.ndarray, points: np.ndarray) -> np.ndarray:
     """Points (..., 3) in frame b, or (..., 2) on its ground plane, taken to frame a."""
     dims = points.shape[-1]

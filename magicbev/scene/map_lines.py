@@ -41,8 +41,7 @@ def true_map(scene: Scene) -> dict[str, np.ndarray]:
 
 def _lines(scene: Scene, ego_from_grid: np.ndarray) -> list[np.ndarray]:
     vectors, square = scene.bev_map.vectors(), shapely.box(-MAP_REACH, -MAP_REACH, MAP_REACH, MAP_REACH)
-    pose = vectors.map_from_ego @ ego_from_grid
-    map_from_grid = frames.planar_pose(pose[0, 3], pose[1, 3], float(frames.heading(pose)))
+    map_from_grid = frames.level(vectors.map_from_ego @ ego_from_grid)
     # Wider than the grid, so that where it cuts an area is not taken for that area's edge.
     patch = shapely.transform(square, lambda points: frames.transform(map_from_grid, 1.02 * points))
     dividers = shapely.multilinestrings(np.concatenate([vectors.shapes.within(name, patch) for name in LINE_LAYERS]))

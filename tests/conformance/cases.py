@@ -8,6 +8,7 @@ import shutil
 
 import numpy as np
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from magicbev.scene import frames
@@ -59,6 +60,17 @@ class Cases:
 def pose(record):
     """A matrix from one of nuScenes' records."""
     return frames.pose(record["translation"], frames.rotation_from_quaternion(record["rotation"]))
+
+
+def block_images(case, frame):
+    """One frame's images, as BEVDet's and ViDAR's cases make them."""
+    (height, width), block, images = case["image_size"], case["image_block"], []
+    for name in case["cameras"]:
+        coarse = uniform(f"image.{frame}.{name}.coarse", (height // block, width // block, 3), case["input_seed"])
+        fine = uniform(f"image.{frame}.{name}.fine", (height, width, 3), case["input_seed"])
+        coarse = (96 * coarse.float()).floor().repeat_interleave(block, 0).repeat_interleave(block, 1)
+        images.append(Image.fromarray((128 + coarse + (32 * fine.float()).floor()).byte().numpy()))
+    return images
 
 
 class Trace:

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
 from magicbev import Boxes, Rig, load_head
@@ -15,7 +14,7 @@ from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.decoding import decode
 from magicbev.metrics.submission import submission_rows
 from magicbev.scene import Observation, Prediction
-from tests.conformance.cases import pose, state_dict, uniform
+from tests.conformance.cases import block_images, pose, state_dict, uniform
 from tests.conftest import DEVICE, shared
 
 HOME = shared("conformance/bevdet")
@@ -31,15 +30,9 @@ def noise(key, shape, seed=CASE["input_seed"]):
 
 
 def observation(frame):
-    (height, width), block, cameras = CASE["image_size"], CASE["image_block"], CASE["cameras"]
-    images = []
-    for name in cameras:
-        coarse = (96 * noise(f"image.{frame}.{name}.coarse", (height // block, width // block, 3))).floor()
-        fine = (32 * noise(f"image.{frame}.{name}.fine", (height, width, 3))).floor()
-        pixels = 128 + coarse.repeat_interleave(block, 0).repeat_interleave(block, 1) + fine
-        images.append(Image.fromarray(pixels.byte().numpy()))
+    images, cameras = block_images(CASE, frame), CASE["cameras"]
     intrinsics = [camera["camera_intrinsic"] for camera in cameras.values()]
-    rig = Rig(list(cameras), intrinsics, [pose(camera) for camera in cameras.values()], (height, width))
+    rig = Rig(list(cameras), intrinsics, [pose(camera) for camera in cameras.values()], CASE["image_size"])
     poses = {name: pose(CASE["frames"][frame]["ego_pose"][name]) for name in cameras}
     return Observation(images, rig, poses["CAM_FRONT"], np.stack(list(poses.values())))
 

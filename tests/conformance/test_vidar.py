@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from safetensors.torch import load_file
 
 from magicbev import InputError, Rig, Scene, load_head
@@ -15,7 +14,7 @@ from magicbev.heads.uniad import UniAD
 from magicbev.metrics import clouds
 from magicbev.scene import Observation, Recording, frames, sensing
 from magicbev.scene.perception import Beams
-from tests.conformance.cases import Trace, pose, state_dict, uniform
+from tests.conformance.cases import Trace, block_images, pose, state_dict, uniform
 from tests.conftest import DEVICE, shared
 
 HOME = shared("conformance/vidar")
@@ -51,13 +50,7 @@ def returns(step):
 
 
 def observation(frame):
-    (height, width), block, record = CASE["image_size"], CASE["image_block"], CASE["frames"][frame]
-    images = []
-    for name in CAMERAS:
-        coarse = (96 * noise(f"image.{frame}.{name}.coarse", (height // block, width // block, 3))).floor()
-        fine = (32 * noise(f"image.{frame}.{name}.fine", (height, width, 3))).floor()
-        pixels = 128 + coarse.repeat_interleave(block, 0).repeat_interleave(block, 1) + fine
-        images.append(Image.fromarray(pixels.byte().numpy()))
+    images, record = block_images(CASE, frame), CASE["frames"][frame]
     exposures = np.stack([pose(record["ego_pose"][name]) for name in CAMERAS])
     can_bus = record["can"] | {"orientation": record["ego_pose"]["LIDAR_TOP"]["rotation"]}
     return Observation(images, RIG, POSES[frame], exposures, 1e6 * record["time"], can_bus=can_bus)

@@ -19,7 +19,7 @@ from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.decoding import decode
 from magicbev.heads.bevdet.networks import BevEncoder, CenterHead, ImageEncoder, depth_net
 from magicbev.heads.bevdet.views import UNCHANGED, Geometry
-from magicbev.heads.contract import Example, Head
+from magicbev.heads.contract import CROPPED, Example, Head
 from magicbev.heads.layers.blocks import NORMS, Stages
 from magicbev.heads.layers.pooling import PoolIndices, pool
 from magicbev.scene import Observation, Prediction
@@ -69,7 +69,7 @@ class BEVDet(Head):
         self.image_encoder.load_imagenet()
 
     def describe_input(self) -> str:
-        return "bicubic resize to cover {}x{}, cut from the top, intrinsics to match".format(*self.config.input_size)
+        return CROPPED.format(*self.config.input_size)
 
     @torch.no_grad()
     def predict(

@@ -12,7 +12,7 @@ from magicbev.heads.bevformer import published
 from magicbev.heads.bevformer.backbone import ResNetPyramid
 from magicbev.heads.bevformer.config import BevFormerConfig, EncoderConfig
 from magicbev.heads.bevformer.encoder import BevEncoder
-from magicbev.heads.contract import Head
+from magicbev.heads.contract import CROPPED, Head
 from magicbev.heads.registry import BUNDLED, load_head
 
 
@@ -26,7 +26,7 @@ class BevFormerHead(Head):
         self.config, self.history, self.encoder = config, config.history, BevEncoder(config)
 
     def describe_input(self) -> str:
-        return "bicubic resize to cover {}x{}, cut from the top, intrinsics to match".format(*self.config.image_size)
+        return CROPPED.format(*self.config.image_size)
 
     def load_imagenet(self) -> None:
         """Start the ResNet from ImageNet weights."""
