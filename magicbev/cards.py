@@ -1,5 +1,6 @@
 """Model cards, written from what weights record of their training."""
 
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,11 @@ from magicbev.hub import read_json
 from magicbev.storage import Spec
 
 HEADLINES = ("mAP", "NDS", "road IoU", "vehicle IoU", "AMOTA", "drivable IoU", "minADE", "L2 (UniAD)", "Chamfer at 1 s")
+
+
+def is_lower_better(figure: str) -> bool:
+    """Whether a figure of that name is an error."""
+    return bool(re.match(r"(official )?mA.E|min|miss|identity|L1|L2|collision|Chamfer|AbsRel|off_road", figure))
 
 
 class Provenance(Spec):
@@ -30,6 +36,8 @@ class Trained(Spec):
     """What every checkpoint records of its training."""
 
     trained_on: str = ""
+    scenes: list[str] = Field(default_factory=list)
+    """The `Clip.origin` of each dataset clip that it was trained on."""
     provenance: Provenance | None = None
 
     def scored(self, score: str | Path | None) -> Self:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import uuid
 from collections import Counter
@@ -48,6 +49,12 @@ def validate(kind: type[T], value: Any, source: object) -> T:
         if isinstance(first["input"], str | int | float) and first["type"] != "value_error":
             cause += f", got {first['input']!r:.60}"
         raise InputError(": ".join(filter(None, [str(source), field.lstrip("."), cause])) + ".") from None
+
+
+def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Settings with some changed. A section keeps the keys that its changes do not name."""
+    sections = (key for key, own in changes.items() if isinstance(own, dict) and isinstance(base.get(key), dict))
+    return base | changes | {key: overlaid(base[key], changes[key]) for key in sections}
 
 
 def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -131,6 +138,23 @@ def require_empty(folder: Path) -> None:
     """Refuse to write where something already is."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not empty. Choose another --out, or remove it first.")
+
+
+def require_apart(out: Path, data: str | Path) -> None:
+    """Refuse to write into the data that is being read."""
+    if Path(data).is_dir() and out.resolve().is_relative_to(Path(data).resolve()):
+        raise InputError(f"{out} is within {data}, which is to stay as it is. Choose another --out.")
+
+
+def file_name(number: int, name: str) -> str:
+    """For the numbered output of something that a user named."""
+    return f"{number:04}-" + re.sub(r"[^\w-]+", "-", name)[:60]
+
+
+def check_seed(seed: int) -> None:
+    """Refuse one that torch or NumPy would."""
+    if not 0 <= seed < 2**63:
+        raise InputError(f"The seed must be from 0 to 2**63 - 1, got {seed}.")
 
 
 def digest(*parts: object) -> str:

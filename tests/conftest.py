@@ -10,6 +10,7 @@ import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
 
+from magicbev.workflows.generate import generate
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -48,6 +49,19 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def drives(tmp_path_factory):
+    """A dataset of two clips of eight small frames."""
+    return tiny.write_drives(tmp_path_factory.mktemp("data") / "drives", (3, 5))
+
+
+@pytest.fixture(scope="session")
+def drawn_drive(drives, tmp_path_factory):
+    """The first of those as generated video."""
+    out = tmp_path_factory.mktemp("data") / "video"
+    return generate(drives, out, tiny.video_pipeline(), video=True, steps=1, limit=8)
+
+
 @pytest.fixture
 def fake_hub(tmp_path, monkeypatch):
     """A folder that stands in for the hub."""
@@ -84,6 +98,10 @@ def minival():
 @pytest.fixture
 def lyft():
     return shared("data/lyft-tables")
+
+
+def files(root):
+    return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
 def run_on_two_processes(*program):

@@ -13,17 +13,18 @@ import torchvision
 import yaml
 from torch.utils.flop_counter import FlopCounterMode
 
-from magicbev import InputError, MagicBEVVideoPipeline, Rig, Scene, hub, load_head
+from magicbev import Boxes, InputError, Scene, hub, load_head
 from magicbev.data import simulator
-from magicbev.data.nuscenes import DatasetWriter
 from magicbev.data.sources import open_source
 from magicbev.heads import Example
 from magicbev.heads.bevdet import BEVDet
 from magicbev.heads.bevformer.shots import Motion, Shot
 from magicbev.heads.layers import deformable
+from magicbev.heads.registry import head_class
 from magicbev.heads.uniad import UniAD
 from magicbev.heads.uniad.smoother import smoothed
 from magicbev.heads.vidar import ViDAR
+from magicbev.heads.vidar.movers import true_flow
 from magicbev.scene import Clip, Observation, frames, sensing
 from magicbev.workflows.generate import generate
 from magicbev.workflows.score import score
@@ -31,32 +32,13 @@ from magicbev.workflows.train import train
 from tests import tiny
 from tests.conftest import ROOT
 from tests.test_heads import RESNET, SMALL, UNIAD, VARIANTS, VIDAR
-
-RIG = Rig.nuscenes().cropped((48, 80))
-
-
-@pytest.fixture(scope="module")
-def rendered(tmp_path_factory):
-    clips = [
-        Clip(f"drive {seed}", [simulator.Drive(seed, RIG).scene(step / 2) for step in range(8)]) for seed in (3, 5)
-    ]
-    with DatasetWriter(out := tmp_path_factory.mktemp("data") / "rendered", clips, {"imagery": "simulator"}) as writer:
-        for clip, frame in writer.pending():
-            writer.add((clip, frame), scene := clips[clip][frame], scene.images(), {})
-    return out
-
-
-@pytest.fixture(scope="module")
-def video(rendered, tmp_path_factory):
-    images = tiny.pipeline()
-    pipe = MagicBEVVideoPipeline(**images.components, info=images.config["info"])
-    return generate(rendered, tmp_path_factory.mktemp("data") / "video", pipe, video=True, steps=1, limit=8)
+from tests.tiny import RIG
 
 
 def small(variant):
     torch.manual_seed(0)
     name, config = VARIANTS[variant]
-    return (UniAD if name == "uniad" else ViDAR)(**config).eval()
+    return head_class(name)(**config).eval()
 
 
 def trained(recipe, out, data, **keys):
@@ -64,8 +46,8 @@ def trained(recipe, out, data, **keys):
     return train(ROOT / "perception" / recipe, out, overrides)
 
 
-def test_a_score_has_every_figure_control_and_picture(rendered, tmp_path):
-    result = score(rendered, tmp_path, [small("uniad"), small("vidar")], reference=rendered)
+def test_a_score_has_every_figure_control_and_picture(drives, tmp_path):
+    result = score(drives, tmp_path, [small("uniad"), small("vidar")], reference=drives)
     uniad, vidar = result["heads"]["UniAD"], result["heads"]["ViDAR"]
     for name in ("mAP", "AMOTA", "drivable IoU", "occupancy VPQ, far", "L2 at 3 s (ST-P3)", "collision % (UniAD)"):
         assert uniad[name]["low"] <= uniad[name]["value"] == uniad[name]["reference"] <= uniad[name]["high"], name
@@ -79,8 +61,8 @@ def test_a_score_has_every_figure_control_and_picture(rendered, tmp_path):
     assert page.count("Forecast scenes") == 2 and "Constant velocity" in page and "True cloud, held still" in page
 
 
-def test_faster_video_is_scored_at_its_steps(rendered, tmp_path):
-    drive, source = simulator.Drive(3, RIG), open_source(rendered)
+def test_faster_video_is_scored_at_its_steps(drives, tmp_path):
+    drive, source = simulator.Drive(3, RIG), open_source(drives)
     source = replace(source, clips=[Clip("fast", [drive.scene(step / 4) for step in range(5)])])
     result = score(source, tmp_path, [small("uniad"), BEVDet(**SMALL)])
     assert result["protocol"]["samples"] == 5 and result["protocol"]["heads"]["UniAD"]["synthetic"].endswith(
@@ -88,30 +70,44 @@ def test_faster_video_is_scored_at_its_steps(rendered, tmp_path):
     )
 
 
-def test_frames_that_are_no_video_are_refused(rendered, tmp_path):
-    apart = generate(rendered, tmp_path / "apart", tiny.pipeline(), steps=1, limit=2)
+def test_frames_that_are_no_video_are_refused(drives, tmp_path):
+    apart = generate(drives, tmp_path / "apart", tiny.pipeline(), steps=1, limit=2)
     with pytest.raises(InputError, match="--video"):
         score(apart, tmp_path / "score", [small("uniad")])
     with pytest.raises(InputError, match="--video"):
-        trained("vidar/builtin.yaml", tmp_path / "run", apart)
+        trained("vidar/builtin-pretrain.yaml", tmp_path / "run", apart)
     for source, head, frames_needed in (
-        (open_source(rendered).thinned(4), "uniad", 2),
-        (open_source(rendered).limited(7), "vidar", 8),
+        (open_source(drives).thinned(4), "uniad", 2),
+        (open_source(drives).limited(7), "vidar", 8),
     ):
         with pytest.raises(InputError, match=f"{frames_needed} frames half a second apart"):
             score(source, tmp_path / "score", [small(head)])
 
 
-def test_the_built_in_recipes_train_on_generated_video(video, tmp_path):
+def test_the_built_in_recipes_train_on_generated_video(drawn_drive, tmp_path):
     cheap = {"config.cells": 16}
     BEVDet(**SMALL).save_pretrained(bevdet := tmp_path / "bevdet")
-    vidar = trained("vidar/builtin.yaml", tmp_path / "vidar", video, encoder_from=str(bevdet), picture_every=2, **cheap)
+    vidar = trained(
+        "vidar/builtin-pretrain.yaml",
+        tmp_path / "vidar",
+        drawn_drive,
+        encoder_from=str(bevdet),
+        picture_every=2,
+        **cheap,
+    )
     first = trained(
-        "uniad/builtin.yaml", tmp_path / "first", video, encoder_from=str(vidar), frozen="encoder.*", **cheap
+        "uniad/builtin.yaml", tmp_path / "first", drawn_drive, encoder_from=str(vidar), frozen="encoder.*", **cheap
     )
     second = trained(
-        "uniad/builtin-forecasting.yaml", tmp_path / "second", video, start_from=str(first), picture_every=2, **cheap
+        "uniad/builtin-forecasting.yaml",
+        tmp_path / "second",
+        drawn_drive,
+        start_from=str(first),
+        picture_every=2,
+        **cheap,
     )
+    moving = trained("vidar/builtin.yaml", tmp_path / "moving", drawn_drive, start_from=str(vidar), **cheap)
+    assert load_head("vidar", moving).config.movers
     vidar, first, second = load_head("vidar", vidar), load_head("uniad", first), load_head("uniad", second)
     torch.testing.assert_close(first.encoder.state_dict(), vidar.encoder.state_dict())
     backbone = vidar.encoder.backbone.image_encoder
@@ -133,8 +129,8 @@ def test_the_published_recipes_train_on_real_data(excerpt, tmp_path, monkeypatch
     assert second.info.imagery == "real" and second.config.latent_layer == 0
 
 
-def test_a_plan_alone_is_the_same_plan_for_less(rendered):
-    head, clip = small("uniad").requires_grad_(False), open_source(rendered).clips[0]
+def test_a_plan_alone_is_the_same_plan_for_less(drives):
+    head, clip = small("uniad").requires_grad_(False), open_source(drives).clips[0]
     state = head.predict([Observation.of(clip[0])])[1][0]
     now = Observation.of(clip[1], command="left")
     with FlopCounterMode(display=False) as everything:
@@ -226,3 +222,14 @@ def test_an_anchor_file_runs_no_code(tmp_path):
     path.write_bytes(pickle.dumps(shutil.rmtree))
     with pytest.raises(InputError, match=r"shutil\.rmtree"):
         hub.read_arrays(path)
+
+
+def test_what_moves_is_carried_to_where_it_will_be():
+    """A car 10 m ahead at 4 m/s, seen 2 s later from 3 m further on, is 15 m ahead."""
+    head = ViDAR(**VARIANTS["vidar"][1] | {"cells": 64}).requires_grad_(False)
+    truth = torch.tensor(true_flow(Boxes.from_list([{"label": "car", "center": [10, 6], "velocity": [4, 0]}]), 64))
+    head.movers.arrive = torch.nn.Identity()
+    flow = torch.cat([truth[:, :1] * 40 - 20, truth[:, 1:]], dim=1).float()
+    arrived = head.movers.carried(torch.zeros(64 * 64, 16), flow, frames.planar_pose(-3, 0, 0), 2)[:, -1]
+    centres = 102.4 * deformable.cell_centres(64, torch.device("cpu")) - 51.2
+    np.testing.assert_allclose(arrived @ centres / arrived.sum(), [15, 6], atol=0.6)

@@ -1,9 +1,12 @@
 """`generate` and `simulate`, judged by what the nuScenes devkit makes of their output."""
 
+import errno
 import json
 import os
 import subprocess
 import sys
+import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,14 +15,17 @@ from nuscenes import NuScenes
 from nuscenes.map_expansion.map_api import NuScenesMap
 from PIL import Image
 
-from magicbev import InputError, Scene
+from magicbev import Clip, InputError, Scene
 from magicbev.data import simulator
 from magicbev.data.nuscenes import Dataset, DatasetWriter
 from magicbev.data.sources import open_source
+from magicbev.scene.scene import Pictures
+from magicbev.spool import Spool
 from magicbev.storage import ASSETS
 from magicbev.workflows.generate import generate
 from magicbev.workflows.simulate import simulate
 from tests import tiny
+from tests.conftest import files
 
 EXAMPLE = ASSETS / "scenes/crossroads.yaml"
 
@@ -30,10 +36,6 @@ def devkit(root):
 
 def record(root):
     return json.loads((root / "magicbev.json").read_text())
-
-
-def files(root):
-    return {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
 
 
 def test_a_nuscenes_source_keeps_all_but_its_pixels(excerpt, pipe, tmp_path):
@@ -120,11 +122,11 @@ def test_simulated_clips_open_in_the_devkit_and_come_back(tmp_path):
 def test_a_killed_job_goes_on_to_the_same_dataset(tiny_model, tmp_path, monkeypatch):
     script = f"""
 import os, signal
-from magicbev.data.nuscenes import writer
+from magicbev import journal
 from magicbev.workflows.generate import generate
-def write(path, value, original=writer.write_json):
+def write(path, value, original=journal.write_json):
     os.kill(os.getpid(), signal.SIGKILL) if path.name == "0-2.json" else original(path, value)
-writer.write_json = write
+journal.write_json = write
 generate("sim:1", {str(tmp_path / "killed")!r}, {str(tiny_model)!r}, limit=3)
 """
     assert subprocess.run([sys.executable, "-c", script], env=os.environ).returncode == -9
@@ -138,6 +140,35 @@ generate("sim:1", {str(tmp_path / "killed")!r}, {str(tiny_model)!r}, limit=3)
     monkeypatch.setattr(DatasetWriter, "add", lambda self, key, *rest: (added.append(key), add(self, key, *rest)))
     generate("sim:1", tmp_path / "killed", str(tiny_model), limit=3)
     assert added == [(0, 2)] and files(tmp_path / "killed") == files(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("stage", ["images", "tables"])
+def test_a_full_disk_stops_it_clearly_and_it_goes_on(drives, pipe, tmp_path, monkeypatch, stage):
+    def write(self, target, *rest, **options):
+        if stage == "tables" or len(list(tmp_path.rglob("*.jpg"))) >= 9:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return save(self, target, *rest, **options)
+
+    save = Image.Image.save
+    with monkeypatch.context() as patch, pytest.raises(InputError, match=r"is full.*goes on where it stopped"):
+        patch.setattr(*((Image.Image, "save") if stage == "images" else (Spool, "copy_to")), write)
+        generate(drives, tmp_path / "full", pipe, limit=3)
+    generate(drives, tmp_path / "full", pipe, limit=3)
+    assert files(tmp_path / "full") == files(generate(drives, tmp_path / "whole", pipe, limit=3))
+
+
+def test_ten_times_the_samples_are_finished_in_little_more_memory(drives, tmp_path):
+    source, peaks = open_source(drives), []
+    scene = replace(source.clips[0][0], token="", recording=Pictures(source.clips[0][0].images()))
+    for count in (3, 30):
+        clips = [Clip(f"clip {number}", [scene], log=source.clips[0].log) for number in range(count)]
+        with DatasetWriter(tmp_path / str(count), clips, {}, source.dataset) as writer:
+            for key in writer.pending():
+                writer.add(key, scene.with_boxes(scene.boxes.unmeasured()), scene.images(), {})
+            tracemalloc.start()
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 2 * peaks[0]
 
 
 def test_the_batch_size_does_not_change_the_images(pipe, tmp_path):

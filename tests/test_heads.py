@@ -48,10 +48,24 @@ UNIAD = {
     "least_overlaps": (0, 0),
 }
 VIDAR = {"latent_layer": 0, "latent_groups": 4, "decoder_layers": 1, "heights": 4, "most_rays": 200}
+THINKTWICE = {
+    "bevdet": SMALL | {"depth_weight": 1},
+    "cells": 16,
+    "cell": 3.2,
+    "lidar_slices": 2,
+    "encoder_widths": (16, 16, 16),
+    "bev_width": 8,
+    "width": 16,
+    "heads": 2,
+    "layers": 2,
+    "look_heights": (0.5,),
+    "look_points": 2,
+}
 VARIANTS = {
+    "thinktwice": ("thinktwice", THINKTWICE),
     "uniad": ("uniad", LIFTING | UNIAD | {"proposals": True, "velocity_prior": True, "smooth_targets": False}),
     "uniad-published": ("uniad", LIFTING | UNIAD | {"convention": "bevformer", "accidents": True, "map_levels": 4}),
-    "vidar": ("vidar", LIFTING | VIDAR | {"slots": 1}),
+    "vidar": ("vidar", LIFTING | VIDAR | {"slots": 1, "movers": True, "moving_rays": 20}),
     "vidar-published": ("vidar", RESNET | VIDAR | {"convention": "vidar"}),
     "bevdet": ("bevdet", SMALL),
     "bevdet-4d": (
@@ -79,6 +93,8 @@ def observed(scene):
 def gist(prediction):
     if prediction.clouds:
         return np.ravel(prediction.clouds)
+    if prediction.boxes is None:
+        return 100 * np.r_[prediction.plan, prediction.controls].ravel()
     return np.r_[
         100 * prediction.scores[:5], prediction.boxes.centers[0], [] if prediction.plan is None else prediction.plan[-1]
     ]
@@ -126,9 +142,10 @@ class TestContract:
     def test_training_sees_the_maps_that_predicting_does(self, head, scenes):
         (earlier, now, other), seen = scenes, []
         earlier, now = (replace(each, can_bus={"vel": [5, 0, 0]}) for each in (earlier, now))
-        (head.encoder if head.future else head.bev_encoder).register_forward_hook(
-            lambda _, given, bev: seen.append(bev)
-        )
+        if head.takes_lidar:
+            head._reader.config = head.config.model_copy(update={"lidar_share": 0})
+        encoder = head.encoder.fuse if head.needs_route else head.encoder if head.future else head.bev_encoder
+        encoder.register_forward_hook(lambda _, given, bev: seen.append(bev))
         head.predict([observed(other), observed(now)], [None, *head.predict([observed(earlier)])[1]])
         predicted = seen[-1]
         head.loss([Example(other), Example(now, [earlier])])
@@ -163,9 +180,10 @@ def assert_boxes_are_learned(head, scenes):
 def assert_every_loss_falls(head, scenes):
     """Over fixed image features, which are most of the cost."""
     batch = head.collate([Example(scenes[0], future=[scenes[1]])])
-    with torch.no_grad():
-        features = head.encoder.backbone(batch[0].shots[0], head.device)
-    head.encoder.backbone.forward = lambda *_: features
+    if not head.needs_route:
+        with torch.no_grad():
+            features = head.encoder.backbone(batch[0].shots[0], head.device)
+        head.encoder.backbone.forward = lambda *_: features
     optimizer = torch.optim.Adam(head.train().parameters(), 3e-3)
     history = []
     for _ in range(150):
@@ -174,9 +192,12 @@ def assert_every_loss_falls(head, scenes):
         optimizer.step()
         history.append({name: loss.item() for name, loss in losses.items()})
     for name in sorted(losses.keys() - {"collision"}):
-        series = [each[name] for each in history if each[name]]
+        if not (series := [each[name] for each in history if each[name]]):
+            assert name.endswith("value"), name  # which needs all 3 s of the future
+            continue
         # Motion is learned of the agents found so far, which at first is the ego car alone.
-        assert np.mean(series[-5:]) < 0.85 * (max(series) if name == "motion" else series[0]), name
+        first = max(series) if name in ("motion", "forced") else series[0]
+        assert np.mean(series[-5:]) < first - 0.15 * abs(first), name
 
 
 def test_pooling_equals_the_full_product_forward_and_backward():

@@ -7,11 +7,14 @@ import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel, UniPCMultistepScheduler
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-from magicbev import MagicBEVPipeline
+from magicbev import Clip, MagicBEVPipeline, MagicBEVVideoPipeline, Rig
+from magicbev.data import simulator
+from magicbev.data.nuscenes import DatasetWriter
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.unet import MultiViewUNet
 
 SIZE = (48, 80)
+RIG = Rig.nuscenes().cropped(SIZE)
 TRUNK = {
     "block_out_channels": [8, 16],
     "attention_levels": [1],
@@ -65,6 +68,24 @@ def pipeline(convention="ego", geometry=True, neighbours="add", **info):
     pipe = MagicBEVPipeline(autoencoder(), *text_models(), unet, randomized(controlnet), scheduler, info)
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def video_pipeline():
+    images = pipeline()
+    return MagicBEVVideoPipeline(**images.components, info=images.config["info"])
+
+
+def write_dataset(out, clips):
+    """Simulator scenes with their images, and whatever labels they have."""
+    with DatasetWriter(out, clips, {"imagery": "simulator"}) as writer:
+        for clip, frame in writer.pending():
+            writer.add((clip, frame), scene := clips[clip][frame], scene.images(), {})
+    return out
+
+
+def write_drives(out, seeds, frames=8):
+    drives = {f"drive {seed}": simulator.Drive(seed, RIG) for seed in seeds}
+    return write_dataset(out, [Clip(name, [own.scene(i / 2) for i in range(frames)]) for name, own in drives.items()])
 
 
 def write_base_model(folder, text_width, **unet):

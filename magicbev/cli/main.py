@@ -8,6 +8,21 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from magicbev.cli import judging
+from magicbev.cli.judging import say
+from magicbev.cli.options import (
+    BaseModel,
+    ControlNet,
+    Guidance,
+    Model,
+    Out,
+    Overrides,
+    Recipe,
+    Seed,
+    Source,
+    Split,
+    Steps,
+)
 from magicbev.errors import InputError
 
 app = typer.Typer(
@@ -17,16 +32,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-
-Out = Annotated[Path, Option(help="A new or empty folder.", metavar="DIR")]
-Split = Annotated[str | None, Option(help="An official nuScenes split, such as val.", metavar="S")]
-Seed = Annotated[int, Option(help="The same seed gives the same result.")]
-BaseModel = Annotated[
-    str | None, Option(help="A folder or hub id of Stable Diffusion 1.5, for a MagicDrive checkpoint.", metavar="M")
-]
-ControlNet = Annotated[
-    str | None, Option(help="The image model whose ControlNet a MagicDrive video model takes.", metavar="M")
-]
 
 
 @app.command()
@@ -40,20 +45,21 @@ def demo(out: Annotated[Path, Option(help="Where the pictures go.", metavar="DIR
 
 @app.command()
 def generate(
-    source: Annotated[
-        str, Argument(help="A scene file, a nuScenes dataroot, or sim:N for N held-out simulator clips.")
-    ],
+    source: Source,
     out: Out,
-    model: Annotated[
-        str | None, Option(help="builtin, a folder or a hub id. A real dataset requires it.", metavar="M")
-    ] = None,
+    model: Model = None,
     split: Split = None,
     prompt: Annotated[str | None, Option(help="Replaces each scene's own.", metavar="P")] = None,
     seed: Seed = 0,
     every: Annotated[int, Option(help="Only every Nth frame of each clip.", metavar="N")] = 1,
     limit: Annotated[int | None, Option(help="Only the first N samples.", metavar="N")] = None,
-    steps: Annotated[int | None, Option(help="Denoising steps. By default the model's.", metavar="N")] = None,
-    guidance: Annotated[float | None, Option(help="Guidance scale. By default the model's.", metavar="G")] = None,
+    variants: Annotated[
+        int | None, Option(help="Draw K variants of each clip, with other weather and added rare classes.", metavar="K")
+    ] = None,
+    retries: Annotated[int, Option(help="Draw what the judge rejects again, up to N times.", metavar="N")] = 0,
+    judge: Annotated[str, Option(help="The head for --retries.", metavar="NAME[=WEIGHTS]")] = "bevdet",
+    steps: Steps = None,
+    guidance: Guidance = None,
     native_size: Annotated[
         bool, Option("--native-size", help="Write images at the model's size, not the source dataset's.")
     ] = False,
@@ -82,6 +88,9 @@ def generate(
         seed=seed,
         every=every,
         limit=limit,
+        variants=variants,
+        retries=retries,
+        judge=judge,
         steps=steps,
         guidance=guidance,
         native_size=native_size,
@@ -93,41 +102,9 @@ def generate(
         base_model=base_model,
         controlnet=controlnet,
     )
-    print(f"Wrote {out}. See {out / ('videos' if video else 'preview.png')}")
-
-
-@app.command()
-def score(
-    data: Annotated[str, Argument(help="A nuScenes-format dataroot, or sim:N for N held-out simulator clips.")],
-    out: Out,
-    head: Annotated[
-        list[str] | None,
-        Option(
-            help="bevdet (the default) or module:Class, with optional weights. Repeat for more.",
-            metavar="NAME[=WEIGHTS]",
-        ),
-    ] = None,
-    split: Split = None,
-    reference: Annotated[
-        str | None,
-        Option(help="The same samples with their true images. Generated data finds its own.", metavar="DATA"),
-    ] = None,
-    results: Annotated[Path | None, Option(help="A nuScenes submission to score.", metavar="FILE")] = None,
-    fid: Annotated[bool, Option("--fid", help="Add FID. Downloads Inception's weights.")] = False,
-    dino: Annotated[bool, Option("--dino", help="Add the Frechet distance on DINOv2. Downloads its weights.")] = False,
-) -> None:
-    """Check whether images show what their labels say."""
-    from magicbev.cards import HEADLINES
-    from magicbev.workflows.score import score
-
-    result = score(data, out, head or (), split=split, reference=reference, results=results, fid=fid, dino=dino)
-    for name, figures in result["heads"].items():
-        for figure in HEADLINES:
-            if known := {key: value for key, value in figures.get(figure, {}).items() if value is not None}:
-                print(f"{name} {figure}: " + ", ".join(f"{key} {value:.3f}" for key, value in known.items()))
-    for figure, values in result["images"].items():
-        print(f"{figure}: " + ", ".join(f"{key} {value:.3g}" for key, value in values.items() if value is not None))
-    print(f"Wrote {out / 'report.html'}")
+    if variants:
+        judging.say_diversity(out)
+    say(f"Wrote {out}. See {out / ('videos' if video else 'preview.png')}")
 
 
 @app.command()
@@ -136,11 +113,14 @@ def simulate(
     clips: Annotated[int, Option(help="How many drives, each in a town of its own.", metavar="N")],
     frames: Annotated[int, Option(help="Frames a clip, at 2 Hz.", metavar="F")] = 20,
     seed: Seed = 0,
+    eventful: Annotated[
+        bool, Option("--eventful", help="With hazards, and a driver who strays and recovers. For training planners.")
+    ] = False,
 ) -> None:
     """Render simulator clips into a nuScenes-format dataset."""
     from magicbev.workflows.simulate import simulate
 
-    simulate(out, clips, frames, seed)
+    simulate(out, clips, frames, seed, eventful)
     print(f"Wrote {out}. See {out / 'preview.png'}")
 
 
@@ -161,9 +141,9 @@ def convert(
 
 @app.command()
 def train(
-    recipe: Annotated[Path, Argument(help="A YAML recipe.")],
+    recipe: Recipe,
     out: Annotated[Path, Option(help="A new folder, or that of a run to resume.", metavar="DIR")],
-    overrides: Annotated[list[str] | None, Argument(help="Changes to the recipe, as key=value.")] = None,
+    overrides: Overrides = None,
     steps: Annotated[int | None, Option(help="Short for steps=N.", metavar="N")] = None,
 ) -> None:
     """Train a generator, an autoencoder or a head from a recipe."""
@@ -185,6 +165,10 @@ def ingest(
 
     ingest(manifest, out)
     print(f"Wrote {out}. Check that the boxes fit in {out / 'preview.png'}")
+
+
+for command in (judging.score, judging.drive, judging.probe, judging.verify, judging.study):
+    app.command()(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from magicbev.data import simulator
 from magicbev.data.nuscenes import Dataset
 from magicbev.errors import InputError
@@ -45,6 +47,13 @@ class Source:
         """Whether a clip's frames show one world. Recorded and rendered ones do, and those drawn apart do not."""
         return self.drawn is None or "video" in self.record
 
+    @property
+    def is_held_out(self) -> bool:
+        """Whether it has validation scenes, or was generated from some."""
+        if self.dataset is None:
+            return self.imagery == "simulator"
+        return self.dataset.is_held_out or bool(self.record.get("held_out"))
+
     def in_motion(self, frame_rate: float | None) -> "Source":
         """At another frame rate, if one is given. A scene file becomes a clip."""
         if self.imagery is None:
@@ -60,6 +69,14 @@ class Source:
         if every < 1:
             raise InputError(f"--every must be at least 1, got {every}.")
         return replace(self, clips=[replace(clip, frames=clip.frames[::every]) for clip in self.clips])
+
+    def spread(self, count: int) -> list[Scene]:
+        """So many scenes, or all if it has fewer: from as many clips as can be, and evenly through each."""
+        clips = [self.clips[int(i)] for i in np.linspace(0, len(self.clips), min(count, len(self.clips)), False)]
+        shares = [
+            min(len(own), len(clip)) for own, clip in zip(np.array_split(range(count), len(clips)), clips, strict=True)
+        ]
+        return [clip[int((i + 0.5) * len(clip) / n)] for clip, n in zip(clips, shares, strict=True) for i in range(n)]
 
     def limited(self, samples: int | None) -> "Source":
         """Only the first `samples` frames."""

@@ -37,6 +37,8 @@ class ModelInfo(Trained):
     """The kind of images that it was trained on, and so draws."""
     rigs: Literal["nuscenes", "any"] = "nuscenes"
     """`nuscenes` draws that rig's views whatever rig it is given."""
+    trained_split: str | None = None
+    """The official split of nuScenes that published weights were trained on."""
     image_size: tuple[PositiveInt, PositiveInt] = (224, 400)
     keep_width: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of a camera's width that its images cover."""

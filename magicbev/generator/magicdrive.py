@@ -85,6 +85,7 @@ def read_info(run: Path) -> ModelInfo:
         imagery="real",
         rigs="nuscenes",
         trained_on="nuScenes train, by MagicDrive's authors",
+        trained_split="train",
         image_size=(height, width),
         keep_width=_KEEP_WIDTH.get((height, width), 1.0),
         prompt_template="A driving scene image at {location}. {description}.",

@@ -1,7 +1,7 @@
 """The video pipeline: a clip of any length, drawn in windows that each go on from the one before."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,34 +88,25 @@ class MagicBEVVideoPipeline(MagicBEVPipeline):
         scenes = clip.frames if isinstance(clip, Clip) else clip
         if not isinstance(scenes, Sequence) or not len(scenes) or not isinstance(scenes[0], Scene):
             raise InputError("Give a Clip, or a list of scenes. See Clip.from_file, and [scene] for a single frame.")
-        video = self.video_settings(window=window, overlap=overlap, keyframes=keyframes)
-        layouts: list[Layout] = []  # of the window's frames, the given ones first
-        known, done, before = [], 0, None
+        reel, done = self.reel(prompt, window, overlap, keyframes, generator=generator, **options), 0
         if first_frame is not None:
-            if len(first_frame) != len(scenes[0].rig):
-                raise InputError(
-                    f"first_frame needs {len(scenes[0].rig)} images, one a camera. Got {len(first_frame)}."
-                )
-            known, done, before = [self.encode(first_frame)], 1, scenes[0]
-            layouts = [self.layout_format.layout(before, self._execution_device)]
-            yield self.decode(known[0][None], output_type)[0]
-
+            done = 1
+            yield self.decode(reel.start(scenes[0], first_frame)[None], output_type)[0]
         while done < len(scenes):
-            # Weights that only look back gain nothing from drawing a clip's first frames together.
-            count = video.window - (video.overlap if self.unet.config.causal else len(known))
-            for scene in scenes[done : done + count]:
-                if before is not None and len(scene.rig) != len(before.rig):
-                    raise InputError("Every frame of a clip must have the same cameras.")
-                layouts.append(self.layout_format.layout(scene, self._execution_device, before))
-                before = scene
-            text = scenes[done] if prompt is None else replace(scenes[done], prompt=prompt)
-            if "prompt_embeds" not in options:
-                options["prompt"] = self.info.final_prompt(text.prompt, text.location)
-            latents = self.draw_window(layouts, known, video, generator=generator, **options)
-            for new in latents[len(known) :]:
+            for latents in reel.extend(scenes[done : done + reel.room]):
                 done += 1
-                yield self.decode(new[None], output_type)[0]
-            layouts, known = layouts[-video.overlap :], list(latents[-video.overlap :])
+                yield self.decode(latents[None], output_type)[0]
+
+    def reel(
+        self,
+        prompt: str | None = None,
+        window: int | None = None,
+        overlap: int | None = None,
+        keyframes: Keyframes | None = None,
+        **options: Any,
+    ) -> "Reel":
+        """For a clip whose later frames are not known yet, as when a planner drives. The options are `stream`'s."""
+        return Reel(self, self.video_settings(window=window, overlap=overlap, keyframes=keyframes), prompt, options)
 
     def draw_window(self, layouts: list[Layout], known: list[Tensor], video: VideoInfo, **options: Any) -> Tensor:
         """Latents (F, V, C, h, w) of consecutive layouts, of which the first few have `known` ones."""
@@ -130,3 +121,45 @@ class MagicBEVVideoPipeline(MagicBEVPipeline):
         table = keyframe_table(video.keyframes, video.window, len(layouts))
         drawn: Any = super().__call__(layout=layout, keyframes=table, output_type="latent", **options)
         return drawn.images
+
+
+class Reel:
+    """One clip as it is drawn. It keeps the last frames, from which the next ones go on."""
+
+    def __init__(
+        self, pipe: MagicBEVVideoPipeline, video: VideoInfo, prompt: str | None, options: dict[str, Any]
+    ) -> None:
+        self._pipe, self._video, self._prompt, self._options = pipe, video, prompt, options
+        self._layouts: list[Layout] = []
+        self._known: list[Tensor] = []
+        self._before: Scene | None = None
+
+    @property
+    def room(self) -> int:
+        """How many frames are best drawn together next. Weights that only look back gain nothing from more at first."""
+        return self._video.window - (self._video.overlap if self._pipe.unet.config.causal else len(self._known))
+
+    def start(self, scene: Scene, images: Sequence[Image.Image]) -> Tensor:
+        """Begin with these images, and return their latents."""
+        if len(images) != len(scene.rig):
+            raise InputError(f"first_frame needs {len(scene.rig)} images, one a camera. Got {len(images)}.")
+        self._known = [self._pipe.encode(images)]
+        self._add(scene)
+        return self._known[0]
+
+    def extend(self, scenes: Sequence[Scene]) -> Tensor:
+        """The latents (F, V, C, h, w) of the next frames, of which there may be up to `room`."""
+        for scene in scenes:
+            self._add(scene)
+        first, known, overlap = scenes[0], len(self._known), self._video.overlap
+        text = self._pipe.info.final_prompt(first.prompt if self._prompt is None else self._prompt, first.location)
+        options = self._options | ({} if "prompt_embeds" in self._options else {"prompt": text})
+        latents = self._pipe.draw_window(self._layouts, self._known, self._video, **options)
+        self._layouts, self._known = self._layouts[-overlap:], list(latents[-overlap:])
+        return latents[known:]
+
+    def _add(self, scene: Scene) -> None:
+        if self._before is not None and len(scene.rig) != len(self._before.rig):
+            raise InputError("Every frame of a clip must have the same cameras.")
+        self._layouts.append(self._pipe.layout_format.layout(scene, self._pipe._execution_device, self._before))
+        self._before = scene

@@ -17,7 +17,7 @@ from magicbev import hub
 from magicbev.cards import Trained
 from magicbev.errors import InputError
 from magicbev.scene import Observation, Prediction, Scene
-from magicbev.storage import Spec, atomic, validate, write_json
+from magicbev.storage import Spec, atomic, overlaid, validate, write_json
 
 FORMAT_VERSION = 1
 CROPPED = "bicubic resize to cover {}x{}, cut from the top, intrinsics to match"
@@ -55,11 +55,15 @@ class Head(nn.Module, ABC):
     """
 
     needs_lidar = False
+    takes_lidar = False
+    """It can do without, and is not given any beside generated images, for which the LiDAR would answer."""
     history = 0
     """How many earlier frames `loss` wants."""
     future = 0
     """And how many later ones. Above 0, the head follows and forecasts, so it takes video in steps of half a second."""
     needs_beams = False
+    needs_route = False
+    """In a score, where the route gives away some of the future, only such a head is told it."""
     optional: tuple[str, ...] = ()
     """How the names of the weights begin that a later stage of training may add."""
 
@@ -82,7 +86,7 @@ class Head(nn.Module, ABC):
 
     def continued(self, source: object, **config: Any) -> Self:
         """A head with these weights and some of its settings changed. Parts that are `optional` may be added."""
-        head = type(self)(**self.saved_config | config)
+        head = type(self)(**overlaid(self.saved_config, config))
         head.info = self.info
         added = {key: each for key, each in head.state_dict().items() if key.startswith(self.optional)}
         return head.filled(added | self.state_dict(), source)
@@ -94,6 +98,11 @@ class Head(nn.Module, ABC):
     def loss(self, examples: Any) -> dict[str, Tensor]:
         """Named scalar losses, whose sum is minimised, of `Example`s or of what `collate` made of them."""
         raise InputError(f"{type(self).__name__} has no loss method, so it cannot be trained.")
+
+    @staticmethod
+    def idle(*parts: nn.Module | None) -> Tensor | float:
+        """Zero. Added to a loss, it gives parts that some samples skip a gradient, for which other processes wait."""
+        return 0 * sum(each.flatten()[0] for part in parts if part for each in part.parameters() if each.requires_grad)
 
     def describe_input(self) -> str:
         """How images are resized for it, for a report's protocol."""

@@ -6,6 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from magicbev import hub
 from magicbev.errors import InputError, unknown
 from magicbev.heads.contract import Head
 from magicbev.storage import ASSETS
@@ -30,6 +31,11 @@ BUNDLED = {
         "magicbev.heads.uniad:UniAD",
         "--head uniad=uniad_base_e2e.pth, with that file and motion_anchor_infos_mode6.pkl in one folder, from the "
         "releases of https://github.com/OpenDriveLab/UniAD",
+    ),
+    "thinktwice": Bundled(
+        "magicbev.heads.thinktwice:ThinkTwice",
+        "--head thinktwice=FOLDER, with weights that you train by perception/thinktwice/nuscenes.yaml. The published "
+        "ones fit only CARLA's rig.",
     ),
     "vidar": Bundled(
         "magicbev.heads.vidar:ViDAR",
@@ -61,10 +67,20 @@ def load_head(name: str, weights: str | Path | None = None, **hub_options: Any) 
     """A head, ready to predict.
 
     Args:
-        name: `bevdet`, `uniad`, `vidar`, or `module:Class` for your own.
+        name: `bevdet`, `uniad`, `thinktwice`, `vidar`, or `module:Class` for your own.
         weights: a folder, a hub id or a published file. Without one, a bundled head has its built-in weights,
             and your own class is made without arguments.
     """
     kind = head_class(name)
     weights = ASSETS / name if name in BUNDLED and weights in (None, "builtin") else weights
     return kind().eval() if weights is None else kind.from_pretrained(weights, **hub_options)
+
+
+def load_any(source: str) -> Head:
+    """Whichever bundled head a folder or a hub id holds. A head's name stands for its built-in weights."""
+    if source in BUNDLED:
+        return load_head(source)
+    name = str(hub.read_json(hub.locate(source, ["config.json"]) / "config.json").get("head")).lower()
+    if name not in BUNDLED:
+        raise InputError(f"{source} holds none of magicbev's heads, so there is no encoder to take.")
+    return load_head(name, source)

@@ -9,13 +9,18 @@ RESAMPLES = 200
 
 def intervals(figures: Callable[[np.ndarray], dict[str, float]], clips: np.ndarray) -> dict[str, list[float]]:
     """95% bootstrap intervals of figures that take a weight for each frame. `clips` (F,) numbers each frame's clip."""
+    rows = [figures(weights) for weights in draws(clips)]
+    columns = {name: [row[name] for row in rows if not np.isnan(row[name])] for name in (rows[0] if rows else ())}
+    return {name: np.percentile(values, [2.5, 97.5]).tolist() for name, values in columns.items() if values}
+
+
+def draws(clips: np.ndarray) -> list[np.ndarray]:
+    """How often each frame comes in each resampling. They are the same for the same clips; one clip has none."""
     _, clips = np.unique(clips, return_inverse=True)
     count, rng = clips.max() + 1, np.random.default_rng(0)
-    if count < 2:
-        return {}
-    draws = [figures(np.bincount(rng.integers(count, size=count), minlength=count)[clips]) for _ in range(RESAMPLES)]
-    columns = {name: [draw[name] for draw in draws if not np.isnan(draw[name])] for name in draws[0]}
-    return {name: np.percentile(values, [2.5, 97.5]).tolist() for name, values in columns.items() if values}
+    return [
+        np.bincount(rng.integers(count, size=count), minlength=count)[clips] for _ in range(RESAMPLES * (count > 1))
+    ]
 
 
 def shuffled(clips: np.ndarray) -> np.ndarray | None:

@@ -176,6 +176,11 @@ class Boxes:
         """(N,) true for boxes that a recording shows to be out of sight, as behind a building."""
         return ~self.has_points & (self.notes["visibility"] <= 1)
 
+    @property
+    def moving(self) -> np.ndarray:
+        """(N,) true for boxes known to be faster than half a metre a second."""
+        return np.linalg.norm(self.velocities, axis=1) > 0.5
+
     @cached_property
     def rotations(self) -> np.ndarray:
         """(N, 3, 3), whose columns point along each box's length, width and height."""

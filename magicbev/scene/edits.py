@@ -62,6 +62,10 @@ class Edits:
         pose = {"world_from_ego": own.world_from_ego @ ego_from_new, "world_from_exposures": None, "can_bus": None}
         return self._edited(bev_map=bev_map, boxes=boxes, ignored=ignored, **pose)
 
+    def with_boxes(self, boxes: Boxes, ignored: Boxes | None = None) -> Self:
+        """With these in place of its own."""
+        return self._edited(boxes=boxes, ignored=self._own.ignored if ignored is None else ignored)
+
     def with_rig(self, rig: Any) -> Self:
         """Through other cameras: a `Rig`, or a list of them as in a scene file."""
         return self._edited(rig=rig, world_from_exposures=None, boxes=self._own.boxes.unmeasured())

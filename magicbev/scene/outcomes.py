@@ -5,16 +5,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 import cv2
 import numpy as np
 
-from magicbev.scene import frames
+from magicbev.scene import frames, vehicle
 from magicbev.scene.classes import VEHICLES
-from magicbev.scene.perception import CELLS, GRAVITY, OCCUPANCY_CELL, PLAN_STEPS
+from magicbev.scene.perception import CELLS, GRAVITY, OCCUPANCY_CELL, PLAN_STEPS, ROUTE_METRES, STEP
 from magicbev.scene.scene import Scene
 
 _TURN = 2.0  # metres to the side, at the plan's end
+_COMMAND_METRES = 15
 
 
 def paths(scene: Scene, others: Sequence[Scene], steps: int) -> np.ndarray:
@@ -39,7 +41,50 @@ def ego_path(scene: Scene, others: Sequence[Scene], steps: int = PLAN_STEPS) -> 
 
 def command(scene: Scene, future: Sequence[Scene]) -> str:
     """The route's instruction, as UniAD derives it from where the car really went."""
-    aside = ego_path(scene, future)[min(len(future), PLAN_STEPS) - 1, 1]
+    return _instruction(ego_path(scene, future)[min(len(future), PLAN_STEPS) - 1, 1])
+
+
+def exemplary(future: Sequence[Scene]) -> list[Scene]:
+    """The next scenes up to the driver's first lapse."""
+    return list(takewhile(lambda scene: not scene.in_lapse, future))
+
+
+def route(scene: Scene, future: Sequence[Scene]) -> np.ndarray:
+    """An observation's `route`, from where the car really went."""
+    return route_through(np.linalg.inv(scene.world_from_ego) @ [each.world_from_ego for each in (scene, *future)])
+
+
+def route_through(poses: np.ndarray, start: float = 0.0, metres: int = ROUTE_METRES) -> np.ndarray:
+    """Points (metres + 1, 2) a metre apart, from `start` metres along these poses. Past the last it goes straight."""
+    points = np.r_[poses[:, :2, 3], [poses[-1, :2, 3] + (start + metres) * poses[-1, :2, 0]]]
+    along = np.r_[0, np.cumsum(np.linalg.norm(np.diff(points, axis=0), axis=1))]
+    return np.column_stack([np.interp(start + np.arange(metres + 1), along, values) for values in points.T])
+
+
+def route_command(points: np.ndarray) -> str:
+    """The instruction that goes with an observation's `route`."""
+    return _instruction(points[_COMMAND_METRES, 1])
+
+
+def controls(scene: Scene, history: Sequence[Scene], future: Sequence[Scene]) -> np.ndarray:
+    """(6, 2) the control in each step: from the CAN bus, or else from the path through the bicycle model. NaN after."""
+    scenes, result = [*history[:1], scene, *future[:PLAN_STEPS]], np.full((PLAN_STEPS, 2), np.nan)
+    if not future:
+        return result
+    poses = np.array([each.world_from_ego for each in scenes])
+    speeds = np.linalg.norm(np.diff(poses[:, :2, 3], axis=0), axis=1) / STEP
+    turning = np.diff(np.unwrap(frames.heading(poses))) / STEP
+    # The step before tells how the speed changed. A clip's first step has only the one after.
+    changes = np.diff(speeds, prepend=2 * speeds[0] - speeds[:2][-1]) / STEP
+    known = vehicle.control_of(speeds, changes, turning)[len(history[:1]) :]
+    for step, own in enumerate([scene, *future][: len(known)]):
+        if bus := own.can_bus:
+            known[step] = vehicle.control_of(bus["vel"][0], bus["accel"][0], bus["rotation_rate"][2])
+    result[: len(known)] = known
+    return result
+
+
+def _instruction(aside: float) -> str:
     return "left" if aside >= _TURN else "right" if aside <= -_TURN else "straight"
 
 

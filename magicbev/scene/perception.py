@@ -22,6 +22,7 @@ COMMANDS = ("right", "left", "straight")
 STEP, PATH_STEPS, PLAN_STEPS, OCCUPANCY_STEPS = 0.5, 12, 6, 5
 """Forecasts are in steps of so many seconds. Occupancy starts at the present, and the others a step after it."""
 STEP_SLACK = 0.125  # nuScenes' own keyframes are 0.4 to 0.6 s apart
+ROUTE_METRES = 40
 LINES = ("divider", "crossing", "boundary")
 CELLS, MAP_REACH, OCCUPANCY_CELL = 200, 51.2, 0.5
 """Maps and occupancy are on UniAD's two grids. Rows follow the y of `Rig.ego_from_bev`, and columns its x."""
@@ -58,16 +59,14 @@ class Observation:
     """Where the route leads: `left`, `right` or `straight`."""
     beams: Sequence[Beams] = ()
     """The rays to forecast, from the present on, a step apart."""
+    route: np.ndarray = field(default_factory=lambda: np.arange(ROUTE_METRES + 1.0)[:, None] * [1, 0])
+    """(41, 2) where the car is to go, a metre apart, from beside it. It says nothing of when."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "route", frames.checked(self.route, "A route", (ROUTE_METRES + 1, 2)))
         if self.command not in COMMANDS:
             raise unknown("command", self.command, COMMANDS)
-        sizes = [list(image.size[::-1]) for image in self.images]
-        if sizes != self.rig.image_sizes.tolist():
-            raise InputError(
-                f"The images are {sizes} in height and width, but the rig describes {self.rig.image_sizes.tolist()}. "
-                "For a pipeline's images, give rig.cropped(size)."
-            )
+        self.rig.require_sizes(self.images)
 
     @classmethod
     def of(
@@ -127,6 +126,8 @@ class Prediction:
     """(5, 200, 200) out to 50 m: 0, or a number for the vehicle there, from now to 2 s ahead."""
     plan: np.ndarray | None = None
     """(6, 2) how far the car is to have moved after each step."""
+    controls: np.ndarray | None = None
+    """(6, 2) the acceleration in m/s² and the steer in radians to the left, during each step."""
     clouds: Sequence[np.ndarray] | None = None
     """For each of the observation's `beams`, the points (N, 3) at which they end, in that step's ego frame."""
 
@@ -139,8 +140,9 @@ class Prediction:
                     raise unknown("segment", name, names)
                 if mask.shape != (CELLS, CELLS) or mask.dtype != bool:
                     raise InputError(f"The {name} mask must be a boolean array of shape ({CELLS}, {CELLS}).")
-        if self.plan is not None:
-            object.__setattr__(self, "plan", frames.checked(self.plan, "A plan", (PLAN_STEPS, 2)))
+        for name in ("plan", "controls"):
+            if (steps := getattr(self, name)) is not None:
+                object.__setattr__(self, name, frames.checked(steps, f"A prediction's {name}", (PLAN_STEPS, 2)))
         if self.occupancy is not None:
             grids = frames.checked(self.occupancy, "Occupancy", (OCCUPANCY_STEPS, CELLS, CELLS), np.int32)
             object.__setattr__(self, "occupancy", grids)

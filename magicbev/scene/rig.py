@@ -148,12 +148,28 @@ class Rig:
         intrinsics, poses = [], []
         for spec in specs:
             focal = spec.width / 2 / np.tan(np.radians(spec.fov_deg) / 2)
-            intrinsics.append([[focal, 0, spec.width / 2], [0, focal, spec.height / 2], [0, 0, 1]])
+            cx, cy = spec.principal_point or (spec.width / 2, spec.height / 2)
+            intrinsics.append([[focal, 0, cx], [0, focal, cy], [0, 0, 1]])
             body = frames.rotation_from_angles(np.radians([spec.yaw_deg, spec.pitch_deg, spec.roll_deg]))
             poses.append(frames.pose(spec.position, body @ _BODY_FROM_CAMERA))
         return cls(
             [spec.name for spec in specs], np.array(intrinsics), poses, [(spec.height, spec.width) for spec in specs]
         )
+
+    def cameras(self) -> list[dict[str, Any]]:
+        """What `from_cameras` takes. Its pixels are square, so each camera keeps only its horizontal focal length."""
+        angles = np.degrees(frames.angles_from_rotation(self.ego_from_camera[:, :3, :3] @ _BODY_FROM_CAMERA.T))
+        columns = {
+            "position": self.ego_from_camera[:, :3, 3],
+            **dict(zip(("yaw_deg", "pitch_deg", "roll_deg"), angles.T, strict=True)),
+            "fov_deg": np.degrees(self.fields_of_view),
+            **dict(zip(("height", "width"), self.image_sizes.T, strict=True)),
+            "principal_point": self.intrinsics[:, :2, 2],
+        }
+        return [
+            {"name": name} | {k: own[view].round(4).tolist() for k, own in columns.items()}
+            for view, name in enumerate(self.names)
+        ]
 
     def __len__(self) -> int:
         return len(self.names)
@@ -194,6 +210,14 @@ class Rig:
             cost = np.where(sees_further & (gap < _MAX_GAP), gap, np.inf)
             columns.append(np.where(np.isfinite(cost.min(axis=1)), cost.argmin(axis=1), NO_NEIGHBOUR))
         return np.stack(columns, axis=1)
+
+    def require_sizes(self, images: Sequence[Image.Image]) -> None:
+        """Refuse images for which its intrinsics would be wrong."""
+        if (sizes := [list(image.size[::-1]) for image in images]) != self.image_sizes.tolist():
+            raise InputError(
+                f"The images are {sizes} in height and width, but the rig describes {self.image_sizes.tolist()}. "
+                "For a pipeline's images, give rig.cropped(size)."
+            )
 
     def crops(self, size: tuple[int, int], keep: float = 1.0) -> list[Crop]:
         """How each camera's image is brought to `size`."""

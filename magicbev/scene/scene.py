@@ -18,7 +18,7 @@ from magicbev.scene.boxes import Boxes
 from magicbev.scene.edits import Edits
 from magicbev.scene.rig import Rig
 from magicbev.scene.schema import MapSpec, SceneSpec
-from magicbev.storage import read_typed, validate
+from magicbev.storage import digest, read_typed, validate
 
 if TYPE_CHECKING:
     from magicbev.scene.raycast import Solids
@@ -46,6 +46,11 @@ class Recording(ABC):
     def lidar(self) -> np.ndarray | None:
         """(N, 5) float32 x, y, z, intensity and ring in the LiDAR's frame, or None where there is no sweep."""
 
+    @property
+    def has_lidar(self) -> bool:
+        """Whether there is a sweep."""
+        return self.lidar() is not None
+
     def occluders(self) -> "Solids | None":
         """What hides boxes without being one, such as buildings, where that is known."""
         return None
@@ -68,6 +73,10 @@ class Pictures(Recording):
 
     def lidar(self) -> np.ndarray | None:
         return self.rest.lidar() if self.rest else None
+
+    @property
+    def has_lidar(self) -> bool:
+        return bool(self.rest and self.rest.has_lidar)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +102,8 @@ class Scene(Edits):
     can_bus: dict[str, np.ndarray] | None = None
     """The nearest CAN bus pose message: `pos`, `orientation`, `vel`, `accel` and `rotation_rate`."""
     recording: Recording | None = None
+    in_lapse: bool = False
+    """Whether the driver erred on purpose in the half second before it. No planner is to imitate that."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str):
@@ -137,6 +148,12 @@ class Scene(Edits):
         """Read a YAML or JSON scene file. If things move in it, this is its first moment."""
         return _read(Path(path))[0]
 
+    def to_file(self, path: str | Path) -> None:
+        """Write its layout, rig and prompt as a YAML scene file, to the millimetre. Hidden boxes are left out."""
+        from magicbev.scene.saving import write_scene
+
+        write_scene(self, Path(path))
+
 
 def _read(path: Path) -> tuple[Scene, SceneSpec]:
     content = read_typed(path)
@@ -176,6 +193,11 @@ class Clip:
 
     def __getitem__(self, index: int) -> Scene:
         return self.frames[index]
+
+    @property
+    def origin(self) -> str:
+        """What a recorded clip has in common with all that are generated from it, and with no other."""
+        return digest(self.name, self.log.get("token"))[:12]
 
     @property
     def interval(self) -> float:

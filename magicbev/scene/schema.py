@@ -95,7 +95,7 @@ class MapSpec(Spec):
 
 
 class CameraSpec(Spec):
-    """One pinhole camera, with its principal point at the image's centre."""
+    """One pinhole camera."""
 
     name: str
     position: Vector
@@ -107,6 +107,8 @@ class CameraSpec(Spec):
     """The horizontal field of view."""
     width: PositiveInt = 1600
     height: PositiveInt = 900
+    principal_point: tuple[float, float] | None = None
+    """In pixels from the left and the top. By default the image's centre."""
 
 
 class SceneSpec(Spec):

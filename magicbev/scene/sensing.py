@@ -70,6 +70,13 @@ def within(boxes: Boxes, points: np.ndarray) -> np.ndarray:
     return np.isin(np.arange(len(points)), np.concatenate([[], *_inside(boxes, points)]))
 
 
+def on_moving(boxes: Boxes, points: np.ndarray) -> np.ndarray:
+    """(M,) whether each return is from something that moves."""
+    boxes = boxes[boxes.moving]
+    # Wider than the labels, which are tight, and lower, so as not to take in the ground.
+    return within(replace(boxes, sizes=boxes.sizes * [1, 1, 0.9] + [0.2, 0.2, 0]), points)
+
+
 def _inside(boxes: Boxes, points: np.ndarray) -> Iterator[np.ndarray]:
     """The rows of the points in each box."""
     order = np.argsort(points[:, 0])

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from magicbev.data import simulator
-from magicbev.data.sources import open_source
-from magicbev.errors import InputError
 from magicbev.scene import Clip, Rig
 from magicbev.scene.scene import Lazy
+from magicbev.training import mixing
 from magicbev.training.recipe import DataRecipe
 from magicbev.training.task import Samples
 
@@ -28,6 +27,7 @@ class Frames(ABC):
     imagery = "simulator"
     licence = Samples.licence
     description: str
+    scenes: Sequence[str] = ()
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, step: int) -> Key:
@@ -58,32 +58,22 @@ class DatasetFrames(Frames):
     """Every window of `length` frames in a recipe's datasets."""
 
     def __init__(self, recipe: DataRecipe, length: int = 1) -> None:
-        if any(name.startswith("sim:") for name in recipe.data):
-            raise InputError("sim:N is the held-out set. Train on the output of `magicbev simulate`.")
-        sources = [open_source(name, recipe.split) for name in recipe.data]
-        datasets = [source.dataset for source in sources if source.dataset]
-        if len(kinds := {source.imagery for source in sources}) > 1 or len(datasets) < len(sources):
-            raise InputError("data must name datasets of one kind of imagery, either simulator or real.")
-        self.imagery, self.clips = str(kinds.pop()), [clip for source in sources for clip in source.clips]
-        self.is_video = all(source.is_video for source in sources)
-        self._origins = [(source.name, source.fingerprint) for source in sources for _ in source.clips]
+        sources = mixing.open_mix(recipe)
+        self.imagery = "real" if any(source.imagery == "real" for source in sources) else "simulator"
+        self.clips = [clip for source in sources for clip in source.clips]
+        self.sources = [source for source in sources for _ in source.clips]
+        """Of each clip."""
+        self.scenes = sorted({clip.origin for clip in self.clips})
         self.keys = np.array([(c, frame) for c, clip in enumerate(self.clips) for frame in range(len(clip))], np.int32)
-        is_last = self.keys[:, 1] >= length - 1
-        if not is_last.any():
-            raise InputError(f"No clip of {', '.join(recipe.data)} has the {length} frames of a window.")
-
-        chances = is_last / is_last.sum()
-        if recipe.class_balance:
-            present = np.concatenate([dataset.classes_present() for dataset in datasets]) & is_last[:, None]
-            balanced = (present / present.sum(axis=0).clip(min=1)).sum(axis=1)
-            chances = (1 - recipe.class_balance) * chances + recipe.class_balance * balanced / max(balanced.sum(), 1)
-        self._cumulative = np.cumsum(chances if chances.any() else is_last)
+        self._cumulative = np.cumsum(mixing.chances(recipe, sources, length))
 
         names = ", ".join(Path(source.name).name for source in sources[:3]) + " and others" * (len(sources) > 3)
         split = f", split {sources[0].split}" if sources[0].split else ""
+        drawn = sum(len(clip) for clip, source in zip(self.clips, self.sources, strict=True) if source.drawn)
         self.description = f"{len(self.keys)} {self.imagery} frames in {len(self.clips)} clips, from {names}{split}"
+        self.description += f", of which {drawn} are generated" * bool(drawn)
         if self.imagery == "real":
-            is_nuscenes = all(dataset.is_nuscenes for dataset in datasets)
+            is_nuscenes = all(source.dataset.is_nuscenes for source in sources if source.dataset)
             self.licence = "nuScenes' terms of use, CC BY-NC-SA 4.0" if is_nuscenes else "not recorded"
 
     def draw(self, rng: np.random.Generator, step: int) -> Key:
@@ -91,7 +81,7 @@ class DatasetFrames(Frames):
         return int(clip), int(frame)
 
     def identity(self, key: Key) -> object:
-        return self._origins[key[0]], self.clips[key[0]].token, key[1]
+        return (self.sources[key[0]].name, self.sources[key[0]].fingerprint), self.clips[key[0]].token, key[1]
 
     def survey(self) -> tuple[list[Rig], float | None]:
         """The rigs of some clips, and the usual seconds between their frames."""

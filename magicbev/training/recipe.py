@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -18,15 +19,30 @@ from pydantic import (
 
 from magicbev.errors import InputError, unknown
 from magicbev.generator.info import VideoInfo
-from magicbev.storage import Spec, read_typed, validate
+from magicbev.scene.captions import CONDITIONS
+from magicbev.scene.classes import CLASSES, class_id
+from magicbev.storage import Spec, overlaid, read_typed, validate
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+_LISTED = BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+Names = Annotated[list[str], _LISTED]
+
+
+def _case(name: str) -> str:
+    if name.lower() in CONDITIONS:
+        return name.lower()
+    try:
+        return CLASSES[class_id(name)]
+    except InputError:
+        raise unknown("class or condition", name, (*CLASSES, *CONDITIONS)) from None
+
+
+Cases = Annotated[list[Annotated[str, AfterValidator(_case)]], _LISTED]
 Size = tuple[PositiveInt, PositiveInt]
 
 MAY_CHANGE = frozenset(
     {"steps", "decay_share", "batch_size", "accumulation", "precision", "workers", "gradient_checkpointing"}
-    | {"save_every", "keep", "picture_every", "trackers", "data_licence", "base_licence"}
+    | {"save_every", "keep", "picture_every", "trackers", "data_licence", "base_licence", "kept_frames"}
 )
 """The keys that may differ when a run is resumed."""
 
@@ -74,8 +90,20 @@ class DataRecipe(Recipe):
     data: Names = Field(default_factory=list)
     """One dataroot, or several."""
     split: str | None = None
+    weights: list[PositiveFloat] = Field(default_factory=list)
+    """Each dataset's share of the samples. By default every frame is as likely as any other."""
     class_balance: Share = 0.0
     """The share of samples that are drawn by first picking a class, and then a frame that has it."""
+    favoured: Cases = Field(default_factory=list)
+    """Classes, and conditions such as `night`. Half of the samples are drawn by first picking one of these."""
+    allow: Annotated[list[Literal["mixed_imagery", "held_out_scenes"]], _LISTED] = Field(default_factory=list)
+    """What is otherwise refused: simulator-look images among real ones, and data generated from validation scenes."""
+
+    @model_validator(mode="after")
+    def _has_a_weight_each(self) -> Self:
+        if self.weights and len(self.weights) != len(self.data):
+            raise ValueError(f"weights needs a number for each of the {len(self.data)} datasets in data")
+        return self
 
 
 class SimulatorRecipe(Recipe):
@@ -174,11 +202,43 @@ class GeneratorRecipe(DataRecipe, SimulatorRecipe):
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
-        if not self.data and (self.class_balance or self.split):
-            raise ValueError("class_balance and split need data")
+        if not self.data and (self.class_balance or self.favoured or self.split):
+            raise ValueError("class_balance, favoured and split need data")
         if self.given_share and self.given_timestep is None:
             raise ValueError("given_share needs given_timestep")
         return self
+
+
+class Generation(Spec):
+    """Options of `generate`."""
+
+    model: str | None = None
+    variants: PositiveInt | None = None
+    every: PositiveInt | None = None
+    limit: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    guidance: NonNegativeFloat | None = None
+    batch_size: PositiveInt | None = None
+    video: bool | None = None
+
+
+class Study(Spec):
+    """What `magicbev study` adds to a head's recipe, whose `data` is the real data."""
+
+    evaluation: str
+    """Held-out data with true images: a dataroot, or `sim:N`."""
+    evaluation_split: str | None = None
+    evaluation_every: PositiveInt = 1
+    rare: Cases = Field(default_factory=list)
+    """The classes and conditions that the real data is short of."""
+    seeds: Annotated[int, Field(ge=3, le=100)] = 3
+    share: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    """Of the samples that are generated, in the arms that have any."""
+    generated: str | None = None
+    """A dataroot. Without one, the study generates from the real data."""
+    generate: Generation = Generation()
+    judge: str = "bevdet"
+    """For `verify`, as `NAME` or `NAME=WEIGHTS`."""
 
 
 class HeadRecipe(DataRecipe):
@@ -193,9 +253,12 @@ class HeadRecipe(DataRecipe):
     imagenet: bool = False
     """Start its backbone from ImageNet weights."""
     encoder_from: str | None = None
-    """Start a UniAD or a ViDAR from the encoder of another head, or of a published BEVFormer."""
+    """Start from the encoder of another head, or of a published BEVFormer."""
+    kept_frames: NonNegativeInt = 0
+    """How many frames each loader keeps. ThinkTwice then runs a frozen image encoder only once on each."""
     frozen: Names = Field(default_factory=list)
     """Patterns of weights to leave as they are, such as `encoder.backbone.*`."""
+    study: Study | None = None
 
     @model_validator(mode="after")
     def _has_one_start(self) -> Self:
@@ -243,6 +306,4 @@ def _read(path: Path, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in heirs:
         raise InputError(f"{path} extends itself.")
     name = content.pop("extends", None)
-    parent = _read(path.parent / str(name), (*heirs, path.resolve())) if name else {}
-    sections = (key for key, own in content.items() if isinstance(own, dict) and isinstance(parent.get(key), dict))
-    return parent | content | {key: parent[key] | content[key] for key in sections}
+    return overlaid(_read(path.parent / str(name), (*heirs, path.resolve())) if name else {}, content)

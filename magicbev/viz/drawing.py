@@ -1,6 +1,7 @@
 """Boxes drawn over a camera's image, and a layout drawn from above."""
 
-from itertools import combinations
+from collections.abc import Sequence
+from itertools import combinations, pairwise
 
 import cv2
 import numpy as np
@@ -11,7 +12,10 @@ from magicbev.scene.boxes import UNIT_CORNERS
 
 Colour = tuple[int, int, int]
 
-BACKGROUND, DETECTED = (24, 26, 32), (255, 32, 32)
+Paths = Sequence[tuple[np.ndarray, Colour]]
+"""Lines (N, 2) on the ground."""
+
+BACKGROUND, DETECTED, TRUE, PLANNED = (24, 26, 32), (255, 32, 32), (90, 220, 130), (80, 200, 255)
 CLASS_COLOURS = (
     (255, 176, 46),
     (255, 112, 82),
@@ -44,18 +48,30 @@ def draw_boxes(image: Image.Image, boxes: Boxes, cameras: Rig, view: int, colour
     canvas, corners = np.array(image), cameras.project(boxes.corners)[view]
     for index in np.argsort(-corners[..., 2].mean(axis=1)):
         for ends in corners[index, _EDGES]:
-            near, far = ends[np.argsort(ends[:, 2])]
-            if far[2] > _NEAR:
-                if near[2] < _NEAR:
-                    near = near + (far - near) * (_NEAR - near[2]) / (far[2] - near[2])
-                pixels = np.array([near[:2] / near[2], far[:2] / far[2]]) - 0.5
-                cv2.polylines(
-                    canvas, [_fixed(pixels)], False, colour or CLASS_COLOURS[boxes.labels[index]], 1, cv2.LINE_AA, _BITS
-                )
+            _draw_line(canvas, ends, colour or CLASS_COLOURS[boxes.labels[index]], 1)
     return Image.fromarray(canvas)
 
 
-def draw_layout(scene: Scene, side: int, found: Boxes | None = None) -> Image.Image:
+def draw_paths(image: Image.Image, paths: Paths, cameras: Rig, view: int) -> Image.Image:
+    """The image with those lines on its ground."""
+    canvas = np.array(image)
+    for points, colour in paths:
+        for ends in pairwise(cameras.project(np.c_[points, np.zeros(len(points))])[view]):
+            _draw_line(canvas, np.array(ends), colour, 2)
+    return Image.fromarray(canvas)
+
+
+def _draw_line(canvas: np.ndarray, ends: np.ndarray, colour: Colour, thickness: int) -> None:
+    """Between two projected points, as far as it is in front of the camera."""
+    near, far = ends[np.argsort(ends[:, 2])]
+    if far[2] > _NEAR:
+        if near[2] < _NEAR:
+            near = near + (far - near) * (_NEAR - near[2]) / (far[2] - near[2])
+        pixels = np.array([near[:2] / near[2], far[:2] / far[2]]) - 0.5
+        cv2.polylines(canvas, [_fixed(pixels)], False, colour, thickness, cv2.LINE_AA, _BITS)
+
+
+def draw_layout(scene: Scene, side: int, found: Boxes | None = None, paths: Paths = ()) -> Image.Image:
     """The map and boxes, and outlines of those `found`, with the ego car in the middle and facing up."""
     fine, reach = 2 * side, 40.0 if found is None else 50.0
     cell = 2 * reach / fine
@@ -76,8 +92,10 @@ def draw_layout(scene: Scene, side: int, found: Boxes | None = None) -> Image.Im
     fill(outline * [2.05, 0.9, 0] + [1.35, 0, 0], (255, 255, 255))
     for corners in () if found is None else found.footprints:
         cv2.polylines(canvas, [_fixed((reach - corners[:, ::-1]) / cell)], True, DETECTED, 2, cv2.LINE_AA, _BITS)
+    for points, colour in paths:
+        cv2.polylines(canvas, [_fixed((reach - points[:, ::-1]) / cell)], False, colour, 4, cv2.LINE_AA, _BITS)
     return Image.fromarray(canvas).reduce(2)
 
 
 def _fixed(pixels: np.ndarray) -> np.ndarray:
-    return (pixels.clip(-1e6, 1e6) * 2**_BITS).astype(np.int32)
+    return (pixels.clip(-1e6, 1e6) * 2**_BITS).astype(np.int32, order="C")

@@ -9,10 +9,10 @@ from PIL import Image, ImageDraw, ImageFont
 
 from magicbev.scene import Prediction, Scene, map_lines, outcomes
 from magicbev.scene.perception import OCCUPANCY_STEPS, PATH_STEPS, STEP
-from magicbev.viz.drawing import BACKGROUND, DETECTED, Colour, draw_layout
+from magicbev.viz.drawing import BACKGROUND, DETECTED, PLANNED, TRUE, Colour, draw_layout
 
 _SIDE, _GAP, _BAR, _REACH, _LEAST_CHANCE = 388, 6, 26, 50.0, 0.15
-_TRUE, _PLANNED, _TEXT = (90, 220, 130), (80, 200, 255), (226, 228, 234)
+_TEXT = (226, 228, 234)
 _MAP_COLOURS = {
     "drivable": (70, 75, 88),
     "divider": (206, 178, 86),
@@ -61,14 +61,14 @@ class Outlook:
             )
 
         for centre, path in zip(scene.boxes.centers, outcomes.paths(scene, self.future, PATH_STEPS), strict=True):
-            draw(centre, path, _TRUE)
+            draw(centre, path, TRUE)
         if tracks and tracks.paths is not None:
             shown = np.ones(tracks.paths.shape[:2], bool) if tracks.chances is None else tracks.chances >= _LEAST_CHANCE
             for track, mode in np.argwhere(shown):
                 draw(tracks.boxes.centers[track], tracks.paths[track, mode], DETECTED)
         if self.prediction.plan is not None:
-            draw(scene.rig.ego_from_bev[:3, 3], outcomes.ego_path(scene, self.future), _TRUE, 4)
-            draw(scene.rig.ego_from_bev[:3, 3], self.prediction.plan, _PLANNED, 2)
+            draw(scene.rig.ego_from_bev[:3, 3], outcomes.ego_path(scene, self.future), TRUE, 4)
+            draw(scene.rig.ego_from_bev[:3, 3], self.prediction.plan, PLANNED, 2)
         return canvas
 
     def _map(self, masks: dict[str, np.ndarray]) -> np.ndarray:
@@ -76,7 +76,7 @@ class Outlook:
         for name in (name for name in _MAP_COLOURS if name in masks):
             canvas[_upright(masks[name])] = _MAP_COLOURS[name]
         lines = _upright(np.any([mask for name, mask in truths.items() if name != "drivable"], axis=0))
-        canvas[lines] = 0.6 * canvas[lines] + 0.4 * np.array(_TRUE)
+        canvas[lines] = 0.6 * canvas[lines] + 0.4 * np.array(TRUE)
         return canvas
 
     def _occupancy(self, grids: np.ndarray) -> np.ndarray:
@@ -86,7 +86,7 @@ class Outlook:
         outlines = cv2.findContours(
             _upright(truths.any(axis=0)).astype(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE
         )[0]
-        return cv2.drawContours(canvas, outlines, -1, _TRUE)
+        return cv2.drawContours(canvas, outlines, -1, TRUE)
 
 
 def _points(cloud: np.ndarray, truth: np.ndarray) -> np.ndarray:

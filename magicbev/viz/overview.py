@@ -1,19 +1,35 @@
 """One picture of a scene: the layout from above, beside every view."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from magicbev.scene import CLASSES, Boxes, Rig, Scene
-from magicbev.viz.drawing import BACKGROUND, CLASS_COLOURS, DETECTED, draw_boxes, draw_layout
+from magicbev.viz.drawing import (
+    BACKGROUND,
+    CLASS_COLOURS,
+    DETECTED,
+    PLANNED,
+    TRUE,
+    Paths,
+    draw_boxes,
+    draw_layout,
+    draw_paths,
+)
 
 _VIEW_WIDTH, _GAP, _BAR = 400, 6, 30
 _TEXT = (226, 228, 234)
 
 
 def overview(
-    scene: Scene, images: Sequence[Image.Image], boxes: bool = True, keep_width: float = 1.0, found: Boxes | None = None
+    scene: Scene,
+    images: Sequence[Image.Image],
+    boxes: bool = True,
+    keep_width: float = 1.0,
+    found: Boxes | None = None,
+    paths: Paths = (),
 ) -> Image.Image:
     """The picture, from one image a camera: the whole image, or a pipeline's crop with that pipeline's `keep_width`."""
     size = round(images[0].height * _VIEW_WIDTH / images[0].width), _VIEW_WIDTH
@@ -21,13 +37,14 @@ def overview(
     side = 2 * size[0] + _GAP
     width = side + 2 * _GAP + max(map(len, rows)) * (_VIEW_WIDTH + _GAP)
     picture = Image.new("RGB", (width, side + 2 * _BAR), BACKGROUND)
-    picture.paste(draw_layout(scene, side, found), (_GAP, _BAR))
+    picture.paste(draw_layout(scene, side, found, paths), (_GAP, _BAR))
     pen, font, small = ImageDraw.Draw(picture), ImageFont.load_default(15), ImageFont.load_default(11)
 
     for row, views in enumerate(rows):
         for column, view in enumerate(views):
             image = images[view].resize(size[::-1], Image.Resampling.BICUBIC)
             x, y = side + 2 * _GAP + column * (_VIEW_WIDTH + _GAP), _BAR + row * (size[0] + _GAP)
+            image = draw_paths(image, paths, cameras, view)
             image = draw_boxes(image, scene.boxes, cameras, view) if boxes else image
             picture.paste(draw_boxes(image, found, cameras, view, DETECTED) if found else image, (x, y))
             pen.text((x + 6, y + 4), scene.rig.names[view], _TEXT, small, stroke_width=1, stroke_fill=BACKGROUND)
@@ -40,6 +57,12 @@ def overview(
         pen.text((left + 16, middle), name, _TEXT, font, anchor="lm")
         left += 36 + font.getlength(name)
     return picture
+
+
+def with_plan(scene: Scene, plan: np.ndarray, route: np.ndarray, caption: str) -> Image.Image:
+    """A scene's own images, with a `Prediction.plan` drawn over the route."""
+    paths = (route, TRUE), (scene.rig.ego_from_bev[:2, 3] + np.r_[[[0, 0]], plan], PLANNED)
+    return overview(replace(scene, prompt=caption), scene.images(), boxes=False, paths=paths)
 
 
 def _rows(rig: Rig) -> list[list[int]]:

@@ -19,6 +19,7 @@ def write_video(path: str | Path, pictures: Iterable[Image.Image], frame_rate: f
         stream = container.add_stream("libx264", Fraction(frame_rate).limit_denominator(1000), _SETTINGS)
         for number, picture in enumerate(pictures):
             if not number:
-                stream.width, stream.height = (side + side % 2 for side in picture.size)
+                codec = stream.codec_context
+                codec.width, codec.height = (side + side % 2 for side in picture.size)
             container.mux(stream.encode(av.VideoFrame.from_image(picture)))
         container.mux(stream.encode())

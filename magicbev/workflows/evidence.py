@@ -1,7 +1,6 @@
 """One pass over the data: everything that a score is computed from, gathered clip by clip."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,10 +15,12 @@ from magicbev.metrics.detection import Labels
 from magicbev.metrics.frechet import Extractor
 from magicbev.metrics.tallies import Tally
 from magicbev.scene import Clip, Observation, Prediction, Scene, outcomes, sensing
+from magicbev.scene.captions import conditions
 from magicbev.scene.perception import PATH_STEPS, true_segmentation
 from magicbev.scene.scene import Pictures
 from magicbev.viz.forecast import Outlook
 from magicbev.workflows.judging import Follower, Judge
+from magicbev.workflows.references import Counterparts
 from magicbev.workflows.timeline import HORIZONS, Timeline
 
 OWN, REFERENCE, REDUCED = "value", "reference", "reference_reduced"
@@ -56,11 +57,17 @@ class Examiner:
     """Shows each frame's images, and the reference's of the same sample, to every judge."""
 
     def __init__(
-        self, data: Source, reference: Source | None, judges: Sequence[Judge], extractors: dict[str, Extractor]
+        self,
+        data: Source,
+        reference: Source | None,
+        judges: Sequence[Judge],
+        extractors: dict[str, Extractor],
+        lidar: bool,
     ) -> None:
+        self._lidar = lidar
         self.data, self.judges, self.extractors = data, judges, extractors
         self.looks = bool(judges or extractors)
-        self._references = None if reference is None else {clip.name: clip for clip in reference.clips}
+        self._references = reference and Counterparts(reference)
         self.given = self._marked("given")
         """Samples that a video started from. They were not generated, so they serve only as history."""
         self.interpolated = self._marked("interpolated") if reference else set()
@@ -70,13 +77,11 @@ class Examiner:
         """The reference's scene of the same moment."""
         if self._references is None:
             return None
-        other = self._references.get(clip.name)
-        at = None if other is None else other.index_at(scene.timestamp)
-        if other is None or at is None or other[at].token != scene.token:
+        if (other := self._references.of(clip, scene)) is None:
             raise InputError(
                 f"The reference lacks sample {scene.token} of {clip.name}. Give the dataset whose layouts these are."
             )
-        return other[at]
+        return other
 
     def examine(self, number: int) -> list[Evidence]:
         """The evidence of one clip."""
@@ -93,7 +98,9 @@ class Examiner:
             labels = Labels(scene.boxes, scene.ignored, scene.world_from_ego)
             evidence = Evidence(number, frame, scene.token, scene.timestamp, conditions(scene.prompt), labels)
             for name, shown in self._image_sets(clip, scene).items():
-                own = followers.setdefault(name, [Follower(each.head, self.data.is_video) for each in self.judges])
+                own = followers.setdefault(
+                    name, [Follower(each.head, self.data.is_video, self._lidar) for each in self.judges]
+                )
                 evidence.predictions[name] = [_predict(each, shown, timeline, step) for each in own]
                 if name == OWN:
                     evidence.had_history.extend(follower.had_history for follower in own)
@@ -165,18 +172,13 @@ class Examiner:
         return [crop.apply(image) for crop, image in zip(crops, scene.images(), strict=True)]
 
 
-def conditions(prompt: str) -> list[str]:
-    """The light and the weather that a caption names. One that names no light is by day."""
-    words = {word for word in ("dusk", "night", "rain", "fog") if re.search(rf"\b{word}", prompt, re.IGNORECASE)}
-    return sorted(words | ({"day"} if not words & {"dusk", "night"} else set()))
-
-
 def _loaded(scene: Scene, images: list[Image.Image]) -> Scene:
     return replace(scene, recording=Pictures(images, scene.recording))
 
 
 def _predict(follower: Follower, shown: Scene, timeline: Timeline, step: int | None) -> Prediction | None:
     """A forecasting head passes over the frames between its steps."""
+    lidar = follower.wants_lidar(shown)
     if not follower.head.future:
-        return follower.predict(Observation.of(shown, follower.head.needs_lidar))
-    return None if step is None else follower.predict(timeline.observation(step, shown, follower.head))
+        return follower.predict(Observation.of(shown, lidar))
+    return None if step is None else follower.predict(timeline.observation(step, shown, follower.head, lidar))

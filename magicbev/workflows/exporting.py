@@ -1,6 +1,5 @@
 """Drawing what a dataset writer still lacks: sample by sample, or clip by clip as video."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -11,44 +10,48 @@ from PIL import Image
 from tqdm import tqdm
 
 from magicbev.data.nuscenes.writer import DatasetWriter, Key
+from magicbev.data.sources import Source
+from magicbev.metrics import diversity
 from magicbev.scene import Scene, sensing
 from magicbev.scene.scene import Lazy
-from magicbev.storage import digest
+from magicbev.storage import digest, file_name
 from magicbev.viz import overview
 from magicbev.viz.video import write_video
+from magicbev.workflows.inspection import Inspector
+from magicbev.workflows.painter import Painter
 
 _KEPT_SCENES = 64
 
 
 class Export:
-    """Carries out the writer's job with a pipeline."""
+    """Carries out this process's share of the writer's job. Its clips are those of `source`, or their variants."""
 
-    def __init__(self, pipe: Any, writer: DatasetWriter) -> None:
-        self._pipe, self._writer, self._job, self._info = pipe, writer, writer.job, pipe.info
-        self._options = {"num_inference_steps": writer.job["steps"], "guidance_scale": writer.job["guidance"]}
-        pipe.set_progress_bar_config(leave=False, desc="Denoising")
+    def __init__(self, painter: Painter, writer: DatasetWriter, source: Source, inspector: Inspector | None) -> None:
+        self._painter, self._writer, self._source, self._inspector = painter, writer, source, inspector
+        self._job, self._info, self._journal = writer.job, painter.pipe.info, writer.journal
+        if self._job["variants"]:
+            writer.summary = self._diversity
 
     def samples(self, batch_size: int) -> None:
         """Each frame apart from the others. Its seed depends on neither its batch nor its place in the job."""
         pending = self._writer.pending()
-        with self._bar(len(pending)) as bar:
+        with self._bar(len(self._journal.own(self._writer.keys)), len(pending)) as bar:
             for start in range(0, len(pending), batch_size):
                 keys = pending[start : start + batch_size]
                 scenes = [self._scene(key) for key in keys]
                 seeds = [self._seed(scene) for scene in scenes]
-                generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-                drawn = self._pipe(scene=scenes, generator=generators, **self._options)
-                for sample in zip(keys, scenes, drawn.images, seeds, strict=True):
-                    self._add(*sample)
+                for key, scene, images, seed in zip(
+                    keys, scenes, self._painter.draw(scenes, seeds), seeds, strict=True
+                ):
+                    self._add(key, scene, *self._retried(scene, images, seed))
                     bar.update()
 
     def clips(self) -> None:
         """Each clip as video, streamed to disk. One that was stopped midway is drawn again from its start."""
-        clips, unfinished = self._writer.clips, {clip for clip, _ in self._writer.pending()}
-        names = (re.sub(r"[^\w-]+", "-", clip.name)[:100] for clip in clips)
-        paths = [self._writer.out / "videos" / f"{number:04}-{name}.mp4" for number, name in enumerate(names)]
-        pending = [number for number, path in enumerate(paths) if number in unfinished or not path.exists()]
-        with self._bar(sum(len(clips[number]) for number in pending)) as bar:
+        clips, own = self._writer.clips, self._journal.own(range(len(self._writer.clips)))
+        paths = {number: self._writer.out / f"videos/{file_name(number, clips[number].name)}.mp4" for number in own}
+        pending = [number for number in own if not paths[number].exists()]
+        with self._bar(*(sum(len(clips[number]) for number in each) for each in (own, pending))) as bar:
             for number in pending:
                 interval = clips[number].interval
                 write_video(paths[number], self._frames(number, bar), 1 / interval if interval > 0 else 1)
@@ -58,21 +61,45 @@ class Export:
         scene_at = lru_cache(_KEPT_SCENES)(lambda frame: self._scene((number, frame)))
         scenes = Lazy(scene_at, range(len(self._writer.clips[number])))
         seed, first = self._seed(scenes[0]), scenes[0].images() if self._job["video"]["keep_first"] else None
-        stream = self._pipe.stream(
-            scenes, first_frame=first, generator=torch.Generator().manual_seed(seed), **self._options
-        )
+        generator = torch.Generator().manual_seed(seed)
+        stream = self._painter.pipe.stream(scenes, first_frame=first, generator=generator, **self._painter.options)
         for frame, (scene, images) in enumerate(zip(scenes, stream, strict=True)):
-            notes = {"given": bool(first and not frame), "interpolated": bool(scene.token and not scene.recording)}
-            self._add((number, frame), scene, images, seed, **{name: True for name, holds in notes.items() if holds})
+            original = self._original((number, frame)) if self._job["variants"] else scene
+            notes = {
+                "given": bool(first and not frame),
+                "interpolated": bool(original.token and not original.recording),
+            }
+            self._add((number, frame), scene, images, {"seed": seed} | {name: True for name in notes if notes[name]})
             bar.update()
             yield overview(scene, images, boxes=False, keep_width=self._info.keep_width)
 
-    def _add(self, key: Key, scene: Scene, images: Sequence[Image.Image], seed: int, **details: Any) -> None:
+    def _retried(self, scene: Scene, images: Any, seed: int) -> tuple[Sequence[Image.Image], dict[str, Any]]:
+        """The first attempt that the judge accepts, or else the one with the fewest faults."""
+        if self._inspector is None:
+            return images, {"seed": seed}
+        attempts, true = [], scene if scene.recording and self._source.imagery == self._info.imagery else None
+        for attempt in range(1 + self._job["retries"]):
+            if attempt:
+                (images,) = self._painter.draw([scene], [seed := int(digest(seed)[:12], 16)])
+            measured = replace(scene, boxes=sensing.measured(scene, None))
+            faults = self._inspector.verdict(measured.with_images(images, self._info.keep_width), true)["reasons"]
+            attempts.append((len(faults), attempt, images, seed))
+            if not faults:
+                break
+        count, _, images, seed = min(attempts)
+        return images, {"seed": seed, "attempts": len(attempts), "accepted": not count}
+
+    def _add(self, key: Key, scene: Scene, images: Sequence[Image.Image], details: dict[str, Any]) -> None:
         size, keep = self._info.image_size, self._info.keep_width
-        prompt = self._info.final_prompt(scene.prompt, scene.location)
-        details = {"model": self._job["model"], "seed": seed, "prompt": prompt, **details}
+        details = {
+            "model": self._job["model"],
+            "prompt": self._info.final_prompt(scene.prompt, scene.location),
+        } | details
         if key == (0, 0):
             overview(scene, images, keep_width=keep).save(self._writer.out / "preview.png")
+        if self._job["variants"]:
+            details["variant_of"] = (original := self._original(key)).token
+            self._journal.write("gist-{}-{}".format(*key), diversity.gist(original, scene, images))
         if self._job["source_size"]:
             crops = scene.rig.crops(size, keep)
             images = [crop.undo(image) for crop, image in zip(crops, images, strict=True)]
@@ -81,6 +108,18 @@ class Export:
             scene = replace(scene, rig=scene.rig.cropped(size, keep))
         self._writer.add(key, scene, images, details)
 
+    def _diversity(self) -> dict[str, Any]:
+        count = self._job["variants"]
+        frames = (
+            [self._journal.read(f"gist-{number * count + variant}-{frame}") for variant in range(count)]
+            for number, clip in enumerate(self._source.clips)
+            for frame in range(len(clip))
+        )
+        return {"diversity": diversity.diversity(frames)}
+
+    def _original(self, key: Key) -> Scene:
+        return self._source.clips[key[0] // self._job["variants"]][key[1]]
+
     def _scene(self, key: Key) -> Scene:
         scene = sensing.observed(self._writer.clips[key[0]][key[1]])
         return scene if self._job["prompt"] is None else scene.with_prompt(self._job["prompt"])
@@ -88,6 +127,6 @@ class Export:
     def _seed(self, scene: Scene) -> int:
         return int(digest(self._job["seed"], scene.token)[:12], 16) if scene.token else self._job["seed"]
 
-    def _bar(self, pending: int) -> tqdm:
-        total = sum(map(len, self._writer.clips))
-        return tqdm(desc="Generating", total=total, initial=total - pending, unit="sample")
+    def _bar(self, total: int, pending: int) -> tqdm:
+        is_quiet = not self._journal.team.is_main_process
+        return tqdm(desc="Generating", total=total, initial=total - pending, unit="sample", disable=is_quiet)

@@ -70,8 +70,8 @@ class HeadFigures:
 
     def summary(self) -> dict[str, dict[str, float]]:
         """Each figure's value, interval, references and shuffled control; NaN for those that cannot be had."""
-        bounds = resampling.intervals(self._figures(OWN), self._clips)
-        columns = {name: self._figures(name)(self._all) for name in list(self._parts)}
+        bounds = resampling.intervals(self.of_set(OWN), self._clips)
+        columns = {name: self.of_set(name)(self._all) for name in list(self._parts)}
         summary = {}
         for figure, value in columns.pop(OWN).items():
             low, high = bounds.get(figure, (np.nan, np.nan))
@@ -122,7 +122,8 @@ class HeadFigures:
             examples[title] = shown
         return examples
 
-    def _figures(self, name: str) -> Callable[[np.ndarray], dict[str, float]]:
+    def of_set(self, name: str) -> Callable[[np.ndarray], dict[str, float]]:
+        """The figures of one set of images or control, by how often each frame counts."""
         parts = self._parts[name]
         return lambda weights: {figure: value for part in parts for figure, value in part.figures(weights).items()}
 

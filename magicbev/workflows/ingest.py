@@ -6,13 +6,14 @@ from tqdm import tqdm
 
 from magicbev.data.nuscenes import DatasetWriter
 from magicbev.data.own import read_manifest
+from magicbev.journal import Journal
 from magicbev.viz import overview
 
 
 def ingest(manifest: str | Path, out: str | Path) -> Path:
     """Undistort the manifest's images and write a nuScenes-format dataset of real imagery. Run again, it resumes."""
     out = Path(out)
-    DatasetWriter.check(out)
+    Journal.check(out)
     clips, fingerprint = read_manifest(Path(manifest))
     with DatasetWriter(out, clips, {"imagery": "real", "manifest": fingerprint}) as writer:
         for clip, frame in tqdm(writer.pending(), "Converting", unit="sample"):

@@ -12,7 +12,8 @@ from magicbev.data.sources import Source
 from magicbev.errors import InputError
 from magicbev.heads import Head, load_head
 from magicbev.heads.registry import BUNDLED
-from magicbev.scene import Observation, Prediction, Rig
+from magicbev.hub import weights_digest
+from magicbev.scene import Observation, Prediction, Rig, Scene
 from magicbev.scene.perception import STEP, STEP_SLACK
 from magicbev.workflows.timeline import HORIZONS, Timeline
 
@@ -38,6 +39,16 @@ class Judge:
             )
         label = weights or ("builtin" if name in BUNDLED else "none")
         return cls(name, label, load_head(name, weights or None).to(device))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """Which head and which weights."""
+        names, info = {"name": self.name, "weights": self.weights}, self.head.info
+        return names | {
+            "sha256": weights_digest(self.head)[:16],
+            "imagery": info.imagery,
+            "trained_on": info.trained_on,
+        }
 
     def check(self, source: Source) -> None:
         """Refuse data on which a forecasting head's figures would mean nothing."""
@@ -70,13 +81,21 @@ class Judge:
 
 
 class Follower:
-    """Feeds one clip to a head. A temporal head gets the state of the frame that lies its own interval back."""
+    """Feeds one clip to a head. A temporal head gets the state of the frame that lies its own interval back.
 
-    def __init__(self, head: Head, temporal: bool) -> None:
+    With `lidar`, a head that can do without is given the sweeps that there are.
+    """
+
+    def __init__(self, head: Head, temporal: bool, lidar: bool = False) -> None:
+        self._lidar = lidar and head.takes_lidar
         self.head, self._interval = head, 1e6 * (STEP if head.future else head.info.frame_interval or 0) * temporal
         self._states: deque[tuple[float, Any]] = deque()
         self.had_history = False
         """Whether the latest frame had one."""
+
+    def wants_lidar(self, scene: Scene) -> bool:
+        """Whether this frame's observation is to have a sweep."""
+        return self.head.needs_lidar or bool(self._lidar and scene.recording and scene.recording.has_lidar)
 
     @torch.no_grad()
     def predict(self, observation: Observation) -> Prediction:

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accelerate import Accelerator
 from accelerate.utils import gather_object
 from tqdm import tqdm
 
 from magicbev.data.sources import Source, open_source
 from magicbev.errors import InputError, require_extra
 from magicbev.heads import Head
-from magicbev.hub import weights_digest
 from magicbev.metrics import frechet, temporal
 from magicbev.metrics.consistency import consistency
 from magicbev.metrics.submission import Submission, write_submission
 from magicbev.storage import atomic, require_empty, write_json
 from magicbev.viz import report
 from magicbev.workflows.judging import Judge
+from magicbev.workflows.processes import team
+from magicbev.workflows.references import leaks, open_reference
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ def score(
     results: str | Path | None = None,
     fid: bool = False,
     dino: bool = False,
+    lidar: bool | None = None,
 ) -> dict[str, Any]:
     """Score `data`, write `score.json`, `report.html` and each head's submission to `out`, and return the first.
 
@@ -54,13 +55,14 @@ def score(
         reference: the same samples with their true images. Generated data finds its source's by itself.
         results: a nuScenes submission file to score.
         fid, dino: add a Fréchet distance to the reference's images. Each downloads its weights.
+        lidar: whether a head that can do without is given it. By default yes, unless the images are generated.
     """
     require_extra("nuscenes", "Scoring")
     # These import the devkit.
     from magicbev.workflows.evidence import OWN, Examiner
     from magicbev.workflows.figures import HeadFigures
 
-    out, processes = Path(out), Accelerator()
+    out, processes = Path(out), team()
     require_empty(out)
     source = data if isinstance(data, Source) else open_source(data, split)
     choices = list(heads) or ([] if results else ["bevdet"])
@@ -70,13 +72,14 @@ def score(
     judges = [Judge.of(choice, source.imagery, processes.device) for choice in choices]
     for judge in judges:
         judge.check(source)
-    warnings: list[str] = []
-    other = _open_reference(source, reference, warnings) if judges or fid or dino else None
+    warnings, has_counterparts = leaks(source), reference is not None or not source.record.get("variants")
+    other = open_reference(source, reference, warnings) if has_counterparts and (judges or fid or dino) else None
     if (fid or dino) and other is None:
         raise InputError("A Fréchet distance needs images to compare with. Give --reference.")
     makers = {"FID": frechet.inception} if fid else {}
     makers |= {"DINOv2 distance": frechet.dino} if dino else {}
-    examiner = Examiner(source, other, judges, {name: make(processes.device) for name, make in makers.items()})
+    lidar = source.drawn is None if lidar is None else lidar
+    examiner = Examiner(source, other, judges, {name: make(processes.device) for name, make in makers.items()}, lidar)
 
     own = range(processes.process_index, len(source.clips), processes.num_processes)
     clips = tqdm(own, "Scoring", unit="clip", disable=not processes.is_main_process)
@@ -91,7 +94,7 @@ def score(
         name = judge.name if [each.name for each in judges].count(judge.name) == 1 else f"{judge.name}={judge.weights}"
         judged[name] = HeadFigures.of(frames, index)
         warnings += judge.doubts(source.imagery, (clip[0].rig for clip in source.clips[:50]))
-        protocol_heads[name] = _describe(judge, index, judged[name].frames, source)
+        protocol_heads[name] = _describe(judge, index, judged[name].frames, source, lidar)
     if submission:
         judged["results"] = HeadFigures(
             frames, {OWN: [submission.prediction(f.token, f.labels.world_from_ego) for f in frames]}
@@ -141,43 +144,24 @@ def score(
                         path, ((p, f.token, f.labels.world_from_ego) for p, f in samples), judge.head.needs_lidar
                     )
             shown = {name: figures.examples(source, with_images=examiner.looks) for name, figures in judged.items()}
-            (aside / "report.html").write_text(report.render(result, shown), encoding="utf-8")
+            report.write(aside / "report.html", result, shown)
     return result
 
 
-def _open_reference(source: Source, name: str | Path | None, warnings: list[str]) -> Source | None:
-    if name is not None:
-        other = open_source(name, source.split if Path(name).is_dir() else None)
-        if other.imagery is None:
-            raise InputError(f"{name} is only a layout, and has no images to serve as a reference.")
-    elif source.record.get("source_imagery"):
-        try:
-            other = open_source(source.record["source"], source.record["split"])
-            other.clips[0][0].images()
-        except InputError as error:
-            warnings.append(f"There is no reference, because the source's images cannot be read. {error}")
-            return None
-    else:
-        return None
-    if other.imagery != source.imagery:
-        message = f"The reference's imagery is {other.imagery} and the data's {source.imagery}, so no head suits both."
-        warnings.append(message if name else f"{message} It is left out.")
-        return other if name else None
-    return other
-
-
-def _describe(judge: Judge, index: int, seen: Sequence[Any], source: Source) -> dict[str, Any]:
+def _describe(judge: Judge, index: int, seen: Sequence[Any], source: Source, lidar: bool) -> dict[str, Any]:
     info, with_history = judge.head.info, sum(frame.had_history[index] for frame in seen)
     frames = "single frames"
     if info.frame_interval and not source.is_video:
         frames = "single frames, here and on the reference, because these were generated independently, without --video"
     elif info.frame_interval:
         frames = f"{with_history} samples had a frame {info.frame_interval:g} s before them"
-    described = {"weights": judge.weights, "sha256": weights_digest(judge.head)[:16], "imagery": info.imagery}
-    described |= {"trained_on": info.trained_on, "input": judge.head.describe_input(), "frames": frames}
+    described = judge.record | {"input": judge.head.describe_input(), "frames": frames}
+    if judge.head.takes_lidar:
+        described["lidar"] = "given where the data has it" if lidar else "left out"
     if judge.head.future:
         sensor, told = _NEEDS[judge.head.needs_beams]
         made = Counter(name for frame in seen for name in frame.synthetic & {sensor, "CAN bus"})
+        told = "the route that the car really took, without its times" if judge.head.needs_route else told
         counts = [f"{name} of {count} samples" for name, count in sorted(made.items())]
         described |= {"synthetic": ", ".join(counts) or None, "told_of_the_future": told}
     return described

@@ -7,14 +7,16 @@ from tqdm import tqdm
 from magicbev.data import simulator
 from magicbev.data.nuscenes import DatasetWriter
 from magicbev.viz import overview
+from magicbev.workflows.processes import team
 
 
-def simulate(out: str | Path, clips: int, frames: int = 20, seed: int = 0) -> Path:
+def simulate(out: str | Path, clips: int, frames: int = 20, seed: int = 0, eventful: bool = False) -> Path:
     """Render `clips` new drives of `frames` frames at 2 Hz into a nuScenes-format dataset. Run again, it resumes."""
-    out, drives = Path(out), simulator.simulate(clips, frames, seed)
+    out, drives = Path(out), simulator.simulate(clips, frames, seed, eventful)
     job = {"imagery": "simulator", "simulator": simulator.VERSION, "clips": clips, "frames": frames, "seed": seed}
-    with DatasetWriter(out, drives, job) as writer:
-        pending, total = writer.pending(), clips * frames
+    job |= {"eventful": True} if eventful else {}
+    with DatasetWriter(out, drives, job, team=team()) as writer:
+        pending, total = writer.pending(), len(writer.journal.own(writer.keys))
         for clip, frame in tqdm(pending, "Simulating", total, initial=total - len(pending), unit="sample"):
             scene = drives[clip][frame]
             images = scene.images()

@@ -16,7 +16,7 @@ CONSTANT_VELOCITY, HELD_STILL, TRUTH_HELD_STILL = "constant_velocity", "held_sti
 HORIZONS = (2, 4, 6)
 """The steps at which clouds are scored."""
 
-_MOVING, _MARGIN, _OCCUPANCY_HISTORY = 0.5, 0.2, 2
+_OCCUPANCY_HISTORY = 2
 
 
 class Timeline:
@@ -54,7 +54,7 @@ class Timeline:
             self._returns[step] = sensing.returns(self.scenes[step])
         return self._returns[step]
 
-    def observation(self, step: int, shown: Scene, head: Head) -> Observation:
+    def observation(self, step: int, shown: Scene, head: Head, lidar: bool = False) -> Observation:
         """With the images of `shown`. There are beams only where the clip has the head's history and every horizon."""
         beams, future = [], self.after(step)
         if head.needs_beams and step >= head.history and len(future) >= HORIZONS[-1]:
@@ -62,7 +62,11 @@ class Timeline:
                 is_scored = ahead in (0, *HORIZONS)
                 beams.append(Beams.towards(self.returns(step + ahead)[0] if is_scored else np.zeros((0, 3)), scene))
         shown = replace(shown, can_bus=self._can_bus(step))
-        return Observation.of(shown, head.needs_lidar, outcomes.command(self.scenes[step], future), beams)
+        observation = Observation.of(shown, lidar, outcomes.command(self.scenes[step], future), beams)
+        if not head.needs_route:
+            return observation
+        route = outcomes.route(self.scenes[step], self.after(step, head.future))
+        return replace(observation, route=route, command=outcomes.route_command(route))
 
     def tally(self, step: int, prediction: Prediction) -> Tally:
         """Of its map, occupancy, plan and clouds, against what happens from this step on."""
@@ -106,9 +110,6 @@ class Timeline:
 
     def _cloud_errors(self, step: int, cloud: np.ndarray) -> Tally:
         scene, truth = self.scenes[step], self.returns(step)[0]
-        boxes = scene.boxes[np.linalg.norm(scene.boxes.velocities, axis=1) > _MOVING]
-        # Wider than the labels, which are tight, and lower, so as not to take in the ground.
-        moving = sensing.within(replace(boxes, sizes=boxes.sizes * [1, 1, 0.9] + [_MARGIN, _MARGIN, 0]), truth)
         bev_from_ego = np.linalg.inv(scene.rig.ego_from_bev)
         points = (frames.transform(bev_from_ego, each) for each in (cloud, truth, scene.rig.ego_from_lidar[:3, 3]))
-        return clouds.errors(*points, moving=moving)  # type: ignore[misc]
+        return clouds.errors(*points, moving=sensing.on_moving(scene.boxes, truth))  # type: ignore[misc]

@@ -25,6 +25,8 @@ _PATIENCE = timedelta(hours=2)  # processes wait for each other while one builds
 def train(recipe_file: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> Path:
     """Run a recipe, or go on with the run in `out`, and return the model's folder. Every process calls this."""
     recipe, out = load_recipe(Path(recipe_file), overrides), Path(out)
+    if isinstance(recipe, HeadRecipe) and recipe.study:
+        raise InputError(f"{recipe_file} is a study. Run it with magicbev study, or add study=null to train it once.")
     run, accelerator = RunFolder(out, recipe), _accelerator(recipe, out)
     torch.manual_seed(recipe.seed)
     fit(_TASKS[recipe.task](recipe), recipe, run, accelerator)

@@ -5,7 +5,6 @@ in one file under such a name, each on a plot of its own.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +13,7 @@ import shapely
 
 from magicbev.scene import MAP_LAYERS, Scene, frames
 from magicbev.scene.bev_map import LINE_LAYERS
+from magicbev.spool import Spools
 
 LOCATION = "boston-seaport"
 _PLOT = 2000.0
@@ -40,9 +40,9 @@ def plot(clip: int, clips: int) -> np.ndarray:
     return frames.planar_pose(_PLOT * (column + 0.5), _PLOT * (row + 0.5), 0)
 
 
-def expansion(drives: Iterable[tuple[Scene, np.ndarray]]) -> dict[str, Any]:
+def expansion(drives: Iterable[tuple[Scene, np.ndarray]], tables: Spools) -> dict[str, Any]:
     """The map file's content, from one scene of each clip and the ego positions (F, 2) of all its frames."""
-    tables: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    edge = np.zeros(2)
 
     def add(table: str, **row: Any) -> str:
         tables[table].append({"token": (token := f"{table}-{len(tables[table])}"), **row})
@@ -55,6 +55,7 @@ def expansion(drives: Iterable[tuple[Scene, np.ndarray]]) -> dict[str, Any]:
 
         def nodes(line: shapely.LineString, pose: np.ndarray = world_from_map) -> list[str]:
             points = frames.transform(pose, shapely.get_coordinates(line)).round(4)
+            np.maximum(edge, points.max(axis=0), out=edge)
             return [add("node", x=x, y=y) for x, y in points.tolist()]
 
         for layer in MAP_LAYERS:
@@ -67,6 +68,11 @@ def expansion(drives: Iterable[tuple[Scene, np.ndarray]]) -> dict[str, Any]:
                     link = {"polygon_tokens": [token]} if layer == "drivable_area" else {"polygon_token": token}
                 add(layer, **link, **_UNKNOWN_FIELDS.get(layer, {}))
 
-    edge = [max((node[axis] for node in tables["node"]), default=_PLOT) for axis in "xy"]
     layers = {name: tables[name] for name in ("node", "line", "polygon", *MAP_LAYERS, *_EMPTY_LAYERS)}
-    return {"version": "1.3", "canvas_edge": edge, "arcline_path_3": {}, "connectivity": {}, **layers}
+    return {
+        "version": "1.3",
+        "canvas_edge": np.where(edge, edge, _PLOT).tolist(),
+        "arcline_path_3": {},
+        "connectivity": {},
+        **layers,
+    }

@@ -12,6 +12,7 @@ from PIL import Image
 
 from magicbev.data.nuscenes.index import CAN_FIELDS, LIDAR, Index
 from magicbev.errors import InputError, unknown
+from magicbev.journal import UNFINISHED
 from magicbev.scene import CLASSES, BevMap, Boxes, Clip, Recording, Rig, Scene, frames
 from magicbev.scene.bev_map import VectorMap
 from magicbev.scene.boxes import blank_notes
@@ -20,7 +21,6 @@ from magicbev.scene.scene import Lazy
 
 RECORD = "magicbev.json"
 RECORD_VERSION = 1
-UNFINISHED = ".unfinished"
 _SPLITS = {
     "train": "trainval",
     "val": "trainval",
@@ -77,10 +77,12 @@ class Dataset:
         if split is not None and split not in _SPLITS:
             raise unknown("split", split, _SPLITS)
         self.version = _find_version(self.root, split)
-        self.record = _read_record(self.root)
+        self.record = read_record(self.root)
         """How magicbev made this dataset, or None if it did not."""
         samples = (self.record or {}).get("samples", ())
-        self._synthetic = {sample["token"] for sample in samples if sample.get("synthetic_lidar")}
+        self._synthetic, self._lapses = (
+            {sample["token"] for sample in samples if sample.get(note)} for note in ("synthetic_lidar", "in_lapse")
+        )
         self.split = split or (self.record or {}).get("split")
         if self.version.endswith("trainval") and self.split is None:
             raise InputError(f"{self.root} holds both train and val. Choose one with --split train or --split val.")
@@ -91,6 +93,10 @@ class Dataset:
         self._runs = [range(clip["start"], clip["stop"]) for clip in chosen]
         self.is_nuscenes = all(clip["splits"] for clip in chosen)
         """Whether every scene is one of nuScenes' own."""
+        own = {"mini_val"} if self.version.endswith("mini") else {"val", "test"}
+        self.is_held_out = any(own.intersection(clip["splits"]) for clip in chosen)
+        """Whether any is one of its validation or test scenes."""
+        self.splits = {clip["name"]: clip["splits"] for clip in chosen}
         self.masks = {clip["log"]["token"]: clip["mask"] for clip in chosen}
         """The file of each log's map mask."""
         self.clips = [
@@ -136,6 +142,7 @@ class Dataset:
             ignored=boxes[boxes.labels == IGNORED],
             can_bus={name: np.array(sample[name]) for name in CAN_FIELDS} if np.isfinite(sample["pos"]).all() else None,
             recording=FileRecording(self.root, captures, token in self._synthetic, -1 if pose[3] < 0 else 1),
+            in_lapse=token in self._lapses,
         )
 
     def _boxes(self, rows: np.ndarray, world_from_ego: np.ndarray) -> Boxes:
@@ -184,7 +191,8 @@ def _find_version(root: Path, split: str | None) -> str:
     return versions[0]
 
 
-def _read_record(root: Path) -> dict[str, Any] | None:
+def read_record(root: Path) -> dict[str, Any] | None:
+    """How magicbev made the dataset there, if it did."""
     if not (root / RECORD).exists():
         return None
     record = json.loads((root / RECORD).read_bytes())

@@ -1,8 +1,8 @@
 """Scenes as rows of nuScenes' tables."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Iterable, Iterator
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from magicbev.storage import digest
 Row = dict[str, Any]
 Tables = dict[str, list[Row]]
 
-_NAMES = (
+NAMES = (
     "attribute",
     "calibrated_sensor",
     "category",
@@ -31,6 +31,7 @@ _NAMES = (
     "sensor",
     "visibility",
 )
+_SHARED = ("attribute", "calibrated_sensor", "category", "log", "sensor")
 _VISIBILITY = ("v0-40", "v40-60", "v60-80", "v80-100")
 
 
@@ -93,14 +94,23 @@ def _add_boxes(tables: Tables, boxes: Boxes, sample: str) -> None:
         )
 
 
-def merge(parts: Iterable[Tables]) -> Tables:
-    """Whole tables from rows that come in time order: each row once, linked to the one before and after it."""
-    unique: dict[str, dict[str, Row]] = {name: {} for name in _NAMES}
+def linked(clips: Iterable[list[Tables]]) -> Iterator[tuple[str, list[Row]]]:
+    """Each table's rows, a clip at a time, from each clip's in time order. What clips share comes once."""
+    known: set[tuple[str, str]] = set()
     constant = {
         "category": [_named("category", name) for name in CATEGORIES],
         "visibility": [{"token": str(n), "level": level, "description": ""} for n, level in enumerate(_VISIBILITY, 1)],
     }
-    for part in (constant, *parts):
+    for parts in chain([[constant]], clips):
+        for name, rows in _merged(parts).items():
+            yield name, [row for row in rows if (name, row["token"]) not in known]
+            known.update((name, row["token"]) for row in rows if name in _SHARED)
+
+
+def _merged(parts: list[Tables]) -> Tables:
+    """Each row once, linked to the one before and after it."""
+    unique: dict[str, dict[str, Row]] = {name: {} for name in NAMES}
+    for part in parts:
         for name, rows in part.items():
             unique[name].update((row["token"], row) for row in rows)
 
@@ -112,10 +122,10 @@ def merge(parts: Iterable[Tables]) -> Tables:
         return mount["sensor_token"], sample["scene_token"]
 
     _chain(unique["sample_data"].values(), sensor_in_scene)
-    for token, chain in _chain(unique["sample"].values(), lambda row: row["scene_token"]).items():
-        unique["scene"][token] |= _ends(chain, "sample")
-    for token, chain in _chain(unique["sample_annotation"].values(), lambda row: row["instance_token"]).items():
-        unique["instance"][token] |= _ends(chain, "annotation")
+    for token, run in _chain(unique["sample"].values(), lambda row: row["scene_token"]).items():
+        unique["scene"][token] |= _ends(run, "sample")
+    for token, run in _chain(unique["sample_annotation"].values(), lambda row: row["instance_token"]).items():
+        unique["instance"][token] |= _ends(run, "annotation")
     return {name: list(rows.values()) for name, rows in unique.items()}
 
 
@@ -124,17 +134,17 @@ def _chain(rows: Iterable[Row], owner: Any) -> dict[Any, list[Row]]:
     for row in rows:
         row.update(prev="", next="")
         chains[owner(row)].append(row)
-    for chain in chains.values():
-        for earlier, later in pairwise(chain):
+    for run in chains.values():
+        for earlier, later in pairwise(run):
             earlier["next"], later["prev"] = later["token"], earlier["token"]
     return chains
 
 
-def _ends(chain: list[Row], noun: str) -> Row:
+def _ends(run: list[Row], noun: str) -> Row:
     return {
-        f"nbr_{noun}s": len(chain),
-        f"first_{noun}_token": chain[0]["token"],
-        f"last_{noun}_token": chain[-1]["token"],
+        f"nbr_{noun}s": len(run),
+        f"first_{noun}_token": run[0]["token"],
+        f"last_{noun}_token": run[-1]["token"],
     }
 
 

@@ -1,37 +1,46 @@
 """One drive through one town, as scenes."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 import torch
-from PIL import Image
 
-from magicbev.data.simulator.ground import Ground
-from magicbev.data.simulator.models import Parts, assemble
-from magicbev.data.simulator.render import Renderer
+from magicbev.data.simulator import hazards
+from magicbev.data.simulator.agents import spawn
+from magicbev.data.simulator.lapses import Lapses
+from magicbev.data.simulator.stage import LABEL_RANGE, Moment, Stage
 from magicbev.data.simulator.town import Town, pick
 from magicbev.data.simulator.traffic import Traffic
 from magicbev.data.simulator.weather import Weather
-from magicbev.scene import CLASSES, Boxes, Recording, Rig, Scene, frames, sensing
+from magicbev.scene import CLASSES, Boxes, Rig, Scene, frames
 from magicbev.scene.bev_map import VectorMap
 from magicbev.scene.boxes import blank_notes
-from magicbev.scene.raycast import Rays, Solids
+from magicbev.scene.vehicle import REAR_AXLE
 from magicbev.storage import digest
 
 VERSION = 1
 """Changes whenever a seed gives another town, traffic or look, since figures then no longer compare."""
 
 IMAGE_SIZE = (224, 400)
-_LABEL_RANGE, _SCENERY_RANGE = 60.0, 130.0
-_REAR_AXLE = 1.35  # metres behind the ego car's centre
 
 
 class Drive:
-    """Everything follows from `seed`. Images and LiDAR are cast on `device`, and only when asked for."""
+    """Everything follows from `seed`. Images and LiDAR are cast on `device`, and only when asked for.
 
-    def __init__(self, seed: int, rig: Rig | None = None, device: torch.device | str = "cpu") -> None:
-        self.seed, self.device = seed, device
+    Args:
+        hazard: one of `HAZARDS`, which the car then meets near a junction.
+        lapses: the driver now and then steers, brakes or speeds for no reason, and has to recover.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        rig: Rig | None = None,
+        device: torch.device | str = "cpu",
+        hazard: str | None = None,
+        lapses: bool = False,
+    ) -> None:
+        self.seed = seed
         self.rig = rig or Rig.nuscenes().cropped(IMAGE_SIZE)
         rng = np.random.default_rng([VERSION, seed])
         time, sky = (
@@ -41,26 +50,33 @@ class Drive:
         self.weather = Weather(time, sky, rng.uniform(-np.pi, np.pi), int(rng.integers(2**31)))
         density = float(np.exp(rng.uniform(np.log(0.48), np.log(2.4))))
         self.town = Town.random(rng, density)
-        self.traffic = Traffic(rng, self.town.network, density)
+        agents = spawn(rng, self.town.network, density)
+        if hazard:
+            agents, parked = hazards.staged(rng, hazard, agents, self.town)
+            self.town = replace(self.town, parked=parked)
+        self.lapses = Lapses(rng) if lapses else None
+        self.traffic = Traffic(agents, self.lapses)
         self.caption = ", ".join([*self.weather.words, self.town.district]).capitalize()
 
-    def scene(self, time: float) -> Scene:
-        """The moment `time` seconds into the drive."""
+        town = self.town
+        colours = np.concatenate([[agent.thing["colours"] for agent in agents], town.parked["colours"]])[1:]
+        self._tracks = [digest("track", VERSION, seed, index) for index in range(len(colours))]
+        looks = dict(zip(self._tracks, colours, strict=True))
+        self.stage = Stage(town.shapes, town.district, self.weather, town.scenery, looks, (VERSION, seed, 1), device)
+
+    def scene(self, time: float, reach: float = LABEL_RANGE) -> Scene:
+        """The moment `time` seconds into the drive. What is beyond `reach` metres is neither labelled nor drawn."""
         moving, velocities = self.traffic.at(time)
         yaw = float(moving["yaw"][0])
-        x, y = moving["position"][0] - _REAR_AXLE * np.array([np.cos(yaw), np.sin(yaw)])
+        x, y = moving["position"][0] - REAR_AXLE * np.array([np.cos(yaw), np.sin(yaw)])
         world_from_ego = frames.planar_pose(x, y, yaw)
 
-        things = np.concatenate([moving[1:], self.town.parked, self.town.scenery])
-        distance = np.linalg.norm(things["position"] - [x, y], axis=1)
-        is_object = things["kind"] < len(CLASSES)
-        # What is too far to be labelled is not drawn either.
-        labelled = np.flatnonzero(is_object & (distance < _LABEL_RANGE))
-        scenery = things[~is_object & (distance < _SCENERY_RANGE)]
+        things = np.concatenate([moving[1:], self.town.parked])
+        labelled = np.flatnonzero(np.linalg.norm(things["position"] - [x, y], axis=1) < reach)
         objects = things[labelled]
         velocities = np.r_[velocities[1:], np.zeros((len(self.town.parked), 2))][labelled]
         notes = blank_notes(len(objects))
-        notes["track"] = [digest("track", VERSION, self.seed, int(index)) for index in labelled]
+        notes["track"] = [self._tracks[index] for index in labelled]
         speeds, parked = np.linalg.norm(velocities, axis=1), labelled >= len(moving) - 1
         notes["attributes"] = [_attribute(*state) for state in zip(objects["kind"], speeds, parked, strict=True)]
         centers = np.column_stack([objects["position"], objects["size"][:, 2] / 2])
@@ -73,48 +89,9 @@ class Drive:
             world_from_ego,
             timestamp=round(1e6 * (1 + time)),
             token=digest("sample", VERSION, self.seed, round(1e6 * time)),
-            recording=_Moment(self, world_from_ego, objects, scenery),
+            in_lapse=bool(self.lapses and self.lapses.within(time - 0.5, time)),
+            recording=Moment(self.stage, self.weather, self.rig, world_from_ego, objects),
         )
-
-    @cached_property
-    def _ground(self) -> Ground:
-        return Ground(self.town, self.weather, np.random.default_rng([VERSION, self.seed, 1]))
-
-    @cached_property
-    def _renderer(self) -> Renderer:
-        height, width = self.rig.image_sizes.max(axis=0).tolist()
-        return Renderer(Rays.from_rig(self.rig, (height, width), self.device), self.weather)
-
-
-@dataclass(frozen=True, eq=False)
-class _Moment(Recording):
-    drive: Drive
-    world_from_ego: np.ndarray
-    objects: np.ndarray
-    scenery: np.ndarray
-
-    def images(self) -> list[Image.Image]:
-        things = np.concatenate([self.objects, self.scenery])
-        ground = self.drive._ground.paint(self.world_from_ego[:2, 3], things)
-        views = self.drive._renderer.render(self._parts(things), ground, float(frames.heading(self.world_from_ego)))
-        sizes = self.drive.rig.image_sizes.tolist()
-        return [Image.fromarray(view).resize((w, h)) for view, (h, w) in zip(views, sizes, strict=True)]
-
-    def lidar(self) -> np.ndarray:
-        parts = self._parts(np.concatenate([self.objects, self.scenery]))
-        return sensing.sweep(self.drive.rig, self._solids(parts), 5 + 100 * parts.colours.mean(axis=1))
-
-    def occluders(self) -> Solids:
-        return self._solids(self._parts(self.scenery))
-
-    def _solids(self, parts: Parts) -> Solids:
-        return Solids.of(parts.centers, parts.axes, parts.shapes, self.drive.device)
-
-    def _parts(self, things: np.ndarray) -> Parts:
-        local = things.copy()
-        local["position"] = frames.transform(np.linalg.inv(self.world_from_ego), things["position"])
-        local["yaw"] -= frames.heading(self.world_from_ego)
-        return assemble(local)
 
 
 def _attribute(kind: int, speed: float, parked: bool) -> str:

@@ -13,8 +13,9 @@ import numpy as np
 import shapely
 
 from magicbev.data.simulator.models import BUILDING, STREET_LAMP, TREE
-from magicbev.data.simulator.town import Town, footprints
+from magicbev.data.simulator.town import footprints
 from magicbev.data.simulator.weather import Weather
+from magicbev.scene.bev_map import MapShapes
 
 SQUEEZE = 12.0
 TEXELS = 1024
@@ -41,11 +42,11 @@ class _Outlines:
 class Ground:
     """Paints one town's ground from anywhere in it."""
 
-    def __init__(self, town: Town, weather: Weather, rng: np.random.Generator) -> None:
-        layers, self._weather = town.shapes.layers, weather
+    def __init__(self, shapes: MapShapes, district: str, weather: Weather, rng: np.random.Generator) -> None:
+        layers, self._weather = shapes.layers, weather
         wet = 0.72 if weather.sky == "rain" else 1.0
         asphalt = np.multiply((88, 90, 96), rng.uniform(0.85, 1.15) * wet)
-        self._grass = np.multiply(_GRASS[town.district], rng.uniform(0.9, 1.1, 3))
+        self._grass = np.multiply(_GRASS[district], rng.uniform(0.9, 1.1, 3))
         dashes = [dash for line in layers["lane_divider"] for dash in _dashes(line)]
         stripes = [stripe for crossing in layers["ped_crossing"] for stripe in _stripes(crossing)]
         kerbs = shapely.buffer(layers["drivable_area"], 0.25, quad_segs=2)
@@ -57,7 +58,7 @@ class Ground:
             (shapely.buffer(layers["road_divider"], 0.12, cap_style="flat"), _YELLOW),
             ([*shapely.buffer(dashes, 0.09, cap_style="flat"), *stripes, *layers["stop_line"]], _PAINT),
         ]
-        self._coats = [(_Outlines(shapes), tuple(map(float, colour))) for shapes, colour in coats]
+        self._coats = [(_Outlines(own), tuple(map(float, colour))) for own, colour in coats]
 
     def paint(self, origin: np.ndarray, things: np.ndarray) -> np.ndarray:
         """(TEXELS, TEXELS, 3) uint8, lit, around the world position `origin`."""

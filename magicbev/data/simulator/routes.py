@@ -1,6 +1,6 @@
 """Paths through a town, along its lanes and walkways."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import shapely
@@ -27,6 +27,13 @@ class Route:
 
     points: np.ndarray
     passages: list[Passage]
+
+    def beyond(self, metres: float) -> "Route":
+        """What is left of it after so many metres."""
+        first = round(metres / STEP)
+        ahead = (each for each in self.passages if each.start > first * STEP)
+        passages = [replace(each, start=each.start - first * STEP, stop=each.stop - first * STEP) for each in ahead]
+        return Route(self.points[first:], passages)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Light and weather, and the words for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import cv2
 import numpy as np
+
+from magicbev.scene.captions import light_and_sky
 
 # Per time of day: the sky overhead and at the horizon, ambient light, sunlight, the sun's elevation, lamps.
 _LIGHT = {
@@ -28,6 +30,11 @@ class Weather:
     sky: str
     sun_bearing: float
     cloud_seed: int
+
+    def described(self, prompt: str) -> "Weather":
+        """The light and the sky that a prompt names, under the same sun and clouds."""
+        time, sky = light_and_sky(prompt)
+        return replace(self, time=time, sky=sky)
 
     @property
     def words(self) -> list[str]:

@@ -11,7 +11,6 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn import functional
 
-from magicbev.errors import InputError
 from magicbev.heads import upstream
 from magicbev.heads.bevdet import losses, published, views
 from magicbev.heads.bevdet.batch import Batch, Views, collate
@@ -64,9 +63,11 @@ class BEVDet(Head):
 
     def load_imagenet(self) -> None:
         """Start the backbone from ImageNet weights."""
-        if self.config.backbone == "small":
-            raise InputError("The small backbone has no ImageNet weights. Set imagenet to false.")
         self.image_encoder.load_imagenet()
+
+    def camera_weights(self) -> dict[str, Tensor]:
+        """Those of the image encoder and the depth net, which other heads may start from."""
+        return {key: each for key, each in self.state_dict().items() if key.startswith(("image_encoder", "depth_net"))}
 
     def describe_input(self) -> str:
         return CROPPED.format(*self.config.input_size)

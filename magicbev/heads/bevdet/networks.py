@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchvision import models
 
+from magicbev.errors import InputError
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.layers.blocks import NORMS, ConvBlock, Fpn, FpnLss, Norm, ResidualBlock, Stages, upsampled
 from magicbev.scene import CLASSES
@@ -38,6 +39,8 @@ class ImageEncoder(nn.Module):
 
     def load_imagenet(self) -> None:
         """Start a ResNet or Swin backbone from torchvision's ImageNet weights."""
+        if self._name == "small":
+            raise InputError("The small backbone has no ImageNet weights. Set imagenet to false.")
         self.backbone.load_state_dict(self._torchvision("IMAGENET1K_V1").state_dict())
 
     def _torchvision(self, weights: str | None) -> nn.Module:

@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from magicbev import hub
 from magicbev.errors import InputError
 from magicbev.heads.bevdet import BEVDet
 from magicbev.heads.bevformer import published
@@ -13,7 +12,7 @@ from magicbev.heads.bevformer.backbone import ResNetPyramid
 from magicbev.heads.bevformer.config import BevFormerConfig, EncoderConfig
 from magicbev.heads.bevformer.encoder import BevEncoder
 from magicbev.heads.contract import CROPPED, Head
-from magicbev.heads.registry import BUNDLED, load_head
+from magicbev.heads.registry import load_any
 
 
 class BevFormerHead(Head):
@@ -33,11 +32,6 @@ class BevFormerHead(Head):
         if not isinstance(self.encoder.backbone, ResNetPyramid):
             raise InputError("For BEVDet's image encoder, set encoder_from to a trained BEVDet, in place of imagenet.")
         self.encoder.backbone.load_imagenet()
-
-    @staticmethod
-    def idle(*parts: nn.Module | None) -> Tensor | float:
-        """Zero. Added to a loss, it gives parts that some samples skip a gradient, for which other processes wait."""
-        return 0 * sum(each.flatten()[0] for part in parts if part for each in part.parameters() if each.requires_grad)
 
     @classmethod
     def over_encoder(cls, source: str, **config: Any) -> Self:
@@ -64,19 +58,13 @@ class BevFormerHead(Head):
 
 
 def _start_from_ours(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    if source in BUNDLED:
-        trained = load_head(source)
-    else:
-        name = str(hub.read_json(hub.locate(source, ["config.json"]) / "config.json").get("head")).lower()
-        if name not in BUNDLED:
-            raise InputError(f"{source} holds no BEVDet, UniAD or ViDAR whose encoder could be taken.")
-        trained = load_head(name, source)
-    if not isinstance(trained, BEVDet):
+    trained = load_any(source)
+    if isinstance(trained, BevFormerHead):
         settings = {name: trained.saved_config[name] for name in EncoderConfig.model_fields}
         return settings, _of_encoder(trained.state_dict())
-    weights = {
-        key: each for key, each in trained.state_dict().items() if key.startswith(("image_encoder", "depth_net"))
-    }
+    if not isinstance(trained, BEVDet):
+        raise InputError(f"{source} holds no BEVDet, UniAD or ViDAR whose encoder could be taken.")
+    weights = trained.camera_weights()
     return {"bevdet": trained.saved_config}, {f"encoder.backbone.{key}": each for key, each in weights.items()}
 
 

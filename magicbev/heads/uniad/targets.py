@@ -38,6 +38,7 @@ class Objects:
         ego = Boxes([[0, 0, 0]], [EGO_SIZE], [np.pi / 2], ["car"], velocities=[velocity])
         boxes = boxes[kept] + ego
         paths = [np.r_[outcomes.paths(scene, *each)[kept], [outcomes.ego_path(scene, *each)]] for each in both]
+        paths[1][-1, len(outcomes.exemplary(future)) :] = np.nan
         codes = encoded(replace(boxes, centers=boxes.centers - boxes.sizes * [0, 0, 0.5]))
         return cls(boxes, codes, frames.turn_level(bev_from_ego, np.hstack(paths)))
 

@@ -23,3 +23,7 @@ class ViDARConfig(BevFormerConfig):
     most_rays: PositiveInt = 20_000
     """Of each sweep, in training."""
     dense_weight: NonNegativeFloat = 1.0
+    movers: bool = False
+    """Carry what moves along a flow that the boxes' velocities teach. ViDAR itself needs no labels."""
+    moving_rays: NonNegativeInt = 0
+    """Further rays of each sweep, in training, from those that end in a moving box."""

@@ -19,9 +19,10 @@ from magicbev.heads.contract import Example
 from magicbev.heads.vidar import published
 from magicbev.heads.vidar.config import ViDARConfig
 from magicbev.heads.vidar.decoder import FutureDecoder
+from magicbev.heads.vidar.movers import Movers, flow_losses, true_flow
 from magicbev.heads.vidar.rays import Volume
 from magicbev.scene import Observation, Prediction, Scene, frames, sensing
-from magicbev.scene.perception import PLAN_STEPS
+from magicbev.scene.perception import PLAN_STEPS, STEP
 from magicbev.storage import validate
 
 _NOW, _SLOT_WEIGHTS = 3, (0.2, 0.4, 0.6, 1.0, 1.2)
@@ -45,6 +46,7 @@ class Sample:
     shots: list[Shot]
     poses: np.ndarray
     sweeps: list[Sweep]
+    flow: np.ndarray | None
 
 
 class ViDAR(BevFormerHead):
@@ -53,10 +55,12 @@ class ViDAR(BevFormerHead):
     config: ViDARConfig
     needs_beams = True
     future = PLAN_STEPS
+    optional = ("movers",)
 
     def __init__(self, **config: Any) -> None:
         super().__init__(settings := validate(ViDARConfig, config, "vidar"))
         self.decoder = FutureDecoder(settings) if settings.decoder_layers else None
+        self.movers = Movers(settings) if settings.movers else None
         self.occupancy = nn.Linear(settings.width, settings.heights * settings.slots)
 
     @classmethod
@@ -80,6 +84,10 @@ class ViDAR(BevFormerHead):
 
     def volumes(self, seen: Sequence[Seen], poses: np.ndarray) -> list[Tensor]:
         """Each step's logits (slots, z, y, x), from frames up to the present and the car's poses from then on."""
+        return self._forecast(seen, poses)[0]
+
+    def _forecast(self, seen: Sequence[Seen], poses: np.ndarray) -> tuple[list[Tensor], Tensor | None]:
+        """The volumes, and the movers' flow."""
         if len(poses) > 1 and self.decoder is None:
             raise InputError(
                 "These ViDAR weights have no future decoder, so they cannot forecast. They serve as an encoder "
@@ -90,10 +98,16 @@ class ViDAR(BevFormerHead):
             for each in seen[:-1]:
                 past = Past(each.ego, self.encoder(each, past))
         torch.clear_autocast_cache()  # or older versions of torch reuse those passes' weights, which have no gradient
-        bevs = [self.encoder(seen[-1], past)]
-        for pair in pairwise(poses):
-            bevs.append(self.decoder(bevs[-1], np.array(pair), seen[-1].ego.ego_from_bev))  # type: ignore[misc]
-        return [self._slots(bev) for bev in bevs]
+        now, mount = self.encoder(seen[-1], past), seen[-1].ego.ego_from_bev
+        bevs, bev, flow = [now], now, None
+        if self.movers:
+            bev = self.movers.left_behind(now, flow := self.movers(now))
+        for step, pair in enumerate(pairwise(poses), 1):
+            bevs.append(bev := self.decoder(bev, np.array(pair), mount))  # type: ignore[misc]
+            if self.movers and flow is not None:
+                later_from_now = np.linalg.inv(pair[1] @ mount) @ poses[0] @ mount
+                bevs[-1] = bev + self.movers.carried(now, flow, later_from_now, step * STEP)
+        return [self._slots(each) for each in bevs], flow
 
     def volume(self, slots: Tensor, slot: int = _NOW) -> Volume:
         """One of a step's slots, to cast rays through."""
@@ -103,12 +117,14 @@ class ViDAR(BevFormerHead):
         return [self._sample(example) for example in examples]
 
     def loss(self, examples: Sequence[Example | Sample]) -> dict[str, Tensor]:
-        errors, weights, dense = [], [], []
+        errors, weights, dense, flows = [], [], [], []
         for sample in (each if isinstance(each, Sample) else self._sample(each) for each in examples):
             now = self.encoder.see(sample.shots[-1])
             with torch.no_grad():
                 earlier = [self.encoder.see(shot) for shot in sample.shots[:-1]]
-            volumes = self.volumes([*earlier, now], sample.poses)
+            volumes, flow = self._forecast([*earlier, now], sample.poses)
+            if flow is not None:
+                flows.append((flow, flow.new_tensor(sample.flow)))
             for sweep in sample.sweeps:
                 volume, weight = self.volume(volumes[sweep.step], sweep.slot), _SLOT_WEIGHTS[sweep.slot]
                 origin, points = (volume.logits.new_tensor(each) for each in (sweep.origin, sweep.points))
@@ -117,7 +133,8 @@ class ViDAR(BevFormerHead):
                 # A synthetic sweep says nothing of what the layout leaves out, such as buildings.
                 if self.config.dense_weight and sweep.slot == _NOW:
                     dense.append(volume.dense_loss(origin, points, sweep.is_synthetic))
-        losses = {"rays": torch.cat(errors).sum() / max(sum(weights), 1) + self.idle(self.decoder)}
+        losses = {"rays": torch.cat(errors).sum() / max(sum(weights), 1) + self.idle(self.decoder, self.movers)}
+        losses |= flow_losses(*map(torch.cat, zip(*flows, strict=True))) if flows else {}
         return losses | ({"dense": self.config.dense_weight * torch.stack(dense).mean()} if dense else {})
 
     def _slots(self, bev: Tensor) -> Tensor:
@@ -146,12 +163,19 @@ class ViDAR(BevFormerHead):
             sweeps += [self._sweep(each, scene, 0, slot, rng) for slot, each in others]
         augment = example.rng if config.augment else None
         shots = [Shot.of(Observation.of(each), config, augment) for each in (*reversed(history), scene)]
-        return Sample(shots, np.array([each.world_from_ego for each in steps]), sweeps)
+        moving = scene.boxes[scene.boxes.moving & scene.boxes.has_points]
+        flow = (
+            true_flow(moving.transformed(np.linalg.inv(scene.rig.ego_from_bev)), config.cells) if self.movers else None
+        )
+        return Sample(shots, np.array([each.world_from_ego for each in steps]), sweeps, flow)
 
     def _sweep(self, scene: Scene, seen_from: Scene, step: int, slot: int, rng: np.random.Generator) -> Sweep:
         """Thinned to a return in each cubic metre, so that the near ground does not outweigh the rest."""
         points, is_synthetic = sensing.returns(scene)
         bev_from_ego = np.linalg.inv(seen_from.world_from_ego @ seen_from.rig.ego_from_bev) @ scene.world_from_ego
-        points = frames.transform(bev_from_ego, points[rng.permutation(len(points))])
+        points, more = points[rng.permutation(len(points))], self.config.moving_rays
+        moving = np.flatnonzero(sensing.on_moving(scene.boxes, points))[:more] if more else np.zeros(0, int)
+        points = frames.transform(bev_from_ego, points)
         kept = np.sort(np.unique(np.floor(points) @ [1, 1e3, 1e6], return_index=True)[1])[: self.config.most_rays]
-        return Sweep(step, slot, (bev_from_ego @ scene.rig.ego_from_lidar)[:3, 3], points[kept], is_synthetic)
+        origin = (bev_from_ego @ scene.rig.ego_from_lidar)[:3, 3]
+        return Sweep(step, slot, origin, points[np.r_[kept, moving]], is_synthetic)

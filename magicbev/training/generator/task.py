@@ -134,6 +134,7 @@ def _recorded_frames(recipe: GeneratorRecipe, pipe: MagicBEVPipeline) -> Frames:
         "imagery": frames.imagery,
         "rigs": "any" if has_geometry else "nuscenes",
         "trained_on": frames.description,
+        "scenes": sorted({*info.scenes, *frames.scenes}),
     }
     pipe.info = info.model_copy(update=record | {"video": video})
     return frames
