@@ -20,5 +20,5 @@ lint: .venv/installed
 
 .venv/installed: setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[nuscenes,dev]"
+	$(BIN)/pip install --editable ".[nuscenes,studio,dev]"
 	touch $@

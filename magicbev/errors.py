@@ -19,7 +19,7 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> InputError:
 
 def has_extra(extra: str) -> bool:
     """Whether the package that an extra installs is there."""
-    return find_spec({"fid": "torch_fidelity", "lora": "peft"}.get(extra, extra)) is not None
+    return find_spec({"fid": "torch_fidelity", "lora": "peft", "studio": "gradio"}.get(extra, extra)) is not None
 
 
 def require_extra(extra: str, purpose: str) -> None:

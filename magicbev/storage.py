@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_
 from magicbev.errors import InputError, unknown
 
 ASSETS = Path(__file__).parent / "assets"
-MAX_TYPED_BYTES = 4 * 2**20
+MAX_TYPED_BYTES, MAX_NESTING = 4 * 2**20, 32
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Spec(BaseModel):
     """Typed input. A misspelt key is an error, and a key left empty takes its default."""
 
-    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, frozen=True)
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, extra="forbid", frozen=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -64,8 +64,16 @@ def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-class _Loader(yaml.SafeLoader):
-    """Without two of YAML's traps: keeping only the last of a repeated key, and reading 045 as octal."""
+class _Loader(yaml.CSafeLoader):
+    """Without YAML's traps: keeping only the last of a repeated key, and reading 045 as octal or text as a date."""
+
+    def __init__(self, data: bytes) -> None:
+        depth = 0
+        for event in yaml.parse(data, yaml.CSafeLoader):  # which, unlike loading, does not recurse
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise RecursionError
+        super().__init__(data)
 
     def construct_document(self, node: yaml.Node) -> Any:
         if _size(node, {}) > MAX_TYPED_BYTES:
@@ -89,6 +97,7 @@ def _size(node: yaml.Node, known: dict[int, int]) -> int:
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def read_typed(path: Path) -> Any:
@@ -97,14 +106,13 @@ def read_typed(path: Path) -> Any:
         raise InputError(f"{path} is larger than the limit of {MAX_TYPED_BYTES // 2**20} MiB.")
     try:
         data = path.read_bytes()
-        return (
-            json.loads(data, object_pairs_hook=_unrepeated)
-            if path.suffix.lower() == ".json"
-            else yaml.load(data, _Loader)
-        )
+        is_json = path.suffix.lower() == ".json"
+        return json.loads(data, object_pairs_hook=_unrepeated) if is_json else yaml.load(data, _Loader)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.") from None
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path} is not valid UTF-8 YAML or JSON: {' '.join(str(error).split())}") from None
 
 

@@ -1,10 +1,12 @@
 import json
 
+import jsonschema
 import numpy as np
 import pytest
 
 from magicbev import InputError, Scene
-from magicbev.storage import ASSETS
+from magicbev.scene.schema import SceneSpec
+from magicbev.storage import ASSETS, read_typed
 from tests.conftest import ROOT
 
 CLEAN = "prompt: Rain\nboxes:\n  - {label: traffic_cone, center: [10, -2]}\n"
@@ -18,9 +20,9 @@ def read(folder, content, name="scene.yaml"):
 @pytest.mark.parametrize("path", [*ASSETS.glob("scenes/*"), *ROOT.glob("pipelines/*.yaml")], ids=lambda path: path.name)
 def test_every_box_of_an_example_is_in_view_and_on_the_map(path):
     scene = Scene.from_file(path)
-    i, j = ((scene.boxes.centers[:, :2] + 50) * 2).round().astype(int).T
+    i, j = ((scene.boxes.centers[:, :2] + 80) * 2).round().astype(int).T
     assert scene.rig.sees(scene.boxes.corners).any(axis=0).all()
-    assert scene.bev_map.rasterize()[:, i, j].any(axis=0).all()
+    assert scene.bev_map.rasterize(80)[:, i, j].any(axis=0).all()
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,20 @@ def test_a_raster_is_found_beside_its_scene_file(tmp_path):
 def test_a_bad_file_is_named_with_the_cause(tmp_path, content, message):
     with pytest.raises(InputError, match=rf"scene\.yaml.*{message}"):
         read(tmp_path, content)
+
+
+def test_the_published_schema_is_current_and_takes_what_we_take():
+    schema = json.loads((ASSETS / "scene.schema.json").read_text())
+    assert schema == SceneSpec.model_json_schema()
+    for path in [*ASSETS.glob("scenes/*"), *ROOT.glob("pipelines/*.yaml")]:
+        jsonschema.validate(read_typed(path), schema)
+    for wrong in ({"boxs": []}, {"boxes": [{"label": "car"}]}, {"map": "motorway"}):
+        with pytest.raises(jsonschema.ValidationError):
+            jsonschema.validate(wrong, schema)
+
+
+def test_a_date_stays_text(tmp_path):
+    assert read(tmp_path, "prompt: 2024-05-01").prompt == "2024-05-01"
 
 
 def test_yaml_does_not_turn_a_leading_zero_into_octal(tmp_path):

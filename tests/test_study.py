@@ -102,7 +102,7 @@ probe({str(drives)!r}, "out/probe", {judge!r}, judge={judge!r}, model={str(tiny_
         else:
             subprocess.run([sys.executable, tmp_path / "run.py"], check=True)
     one, two = (
-        {path: re.sub(rb'"(data|layouts)": ".*"', b"", content) for path, content in files(tmp_path / name).items()}
+        {path: re.sub(rb'"(source|layouts)": ".*"', b"", content) for path, content in files(tmp_path / name).items()}
         for name in ("one", "two")
     )
     assert one.keys() == two.keys() and [path for path in one if one[path] != two[path] and "runs/" not in path] == []

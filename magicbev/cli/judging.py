@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from magicbev.cli.options import (
     BaseModel,
     Data,
     Guidance,
     Head,
+    Heads,
     Images,
     Model,
     Out,
@@ -33,13 +34,7 @@ def say(line: str) -> None:
 def score(
     data: Data,
     out: Out,
-    head: Annotated[
-        list[str] | None,
-        Option(
-            help="bevdet (the default), uniad, thinktwice, vidar or module:Class. Repeat for more.",
-            metavar="NAME[=WEIGHTS]",
-        ),
-    ] = None,
+    head: Heads = None,
     split: Split = None,
     reference: Reference = None,
     results: Annotated[Path | None, Option(help="A nuScenes submission to score.", metavar="FILE")] = None,
@@ -49,7 +44,7 @@ def score(
         bool | None, Option(help="For a head that can do without. By default only if the images are not generated.")
     ] = None,
 ) -> None:
-    """Check whether images show what their labels say."""
+    """Check whether images show what their labels say. The default head is bevdet."""
     from magicbev.cards import HEADLINES
     from magicbev.workflows.score import score
 
@@ -63,6 +58,20 @@ def score(
     for figure, values in result["images"].items():
         say(f"{figure}: {_listed(values)}")
     say(f"Wrote {out / 'report.html'}")
+
+
+def predict(
+    source: Annotated[str, Argument(help="A folder of images with a calibration file, or any source with images.")],
+    out: Out,
+    head: Head = "bevdet",
+    split: Split = None,
+    limit: Annotated[int | None, Option(help="Only the first N samples.", metavar="N")] = None,
+) -> None:
+    """Run a head on images, which need no labels."""
+    from magicbev.workflows.predict import predict
+
+    count = len(predict(source, out, head, split=split, limit=limit)["samples"])
+    say(f"Wrote {out / 'predictions.json'}, of {count} samples. See {out / 'pictures'}")
 
 
 def drive(

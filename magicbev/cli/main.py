@@ -14,6 +14,7 @@ from magicbev.cli.options import (
     BaseModel,
     ControlNet,
     Guidance,
+    Heads,
     Model,
     Out,
     Overrides,
@@ -23,7 +24,7 @@ from magicbev.cli.options import (
     Split,
     Steps,
 )
-from magicbev.errors import InputError
+from magicbev.errors import InputError, require_extra
 
 app = typer.Typer(
     help="Generate surround-view driving images from a prompt, a BEV map and 3D boxes.",
@@ -167,8 +168,49 @@ def ingest(
     print(f"Wrote {out}. Check that the boxes fit in {out / 'preview.png'}")
 
 
-for command in (judging.score, judging.drive, judging.probe, judging.verify, judging.study):
+for command in (judging.score, judging.predict, judging.drive, judging.probe, judging.verify, judging.study):
     app.command()(command)
+
+
+@app.command()
+def studio(
+    sources: Annotated[list[str] | None, Argument(help="Scene files or datasets to offer beside the examples.")] = None,
+    out: Annotated[Path, Option(help="Where its pictures and clips go.", metavar="DIR")] = Path("out/studio"),
+    model: Model = None,
+    head: Heads = None,
+    split: Split = None,
+    port: Annotated[int | None, Option(help="By default the first free one from 7860.", metavar="N")] = None,
+    base_model: BaseModel = None,
+) -> None:
+    """Edit and draw scenes in the browser."""
+    require_extra("studio", "The studio")
+    from magicbev.studio.server import serve
+    from magicbev.workflows.workbench import Workbench
+
+    page = serve(Workbench(sources or [], out, model, head or [], split, base_model=base_model), port)
+    print(f"Open {page.local_url} in a browser. Ctrl+C stops it.", flush=True)
+    page.block_thread()
+
+
+@app.command()
+def doctor(
+    data: Annotated[list[str] | None, Argument(help="Dataroots, or other sources, to open.")] = None,
+    model: Annotated[list[str] | None, Option(help="A generator to try. Repeat for more.", metavar="M")] = None,
+    head: Heads = None,
+    split: Split = None,
+    base_model: BaseModel = None,
+    controlnet: ControlNet = None,
+) -> None:
+    """Check this machine, and try your data and checkpoints on it."""
+    from magicbev.workflows.doctor import Finding, doctor
+
+    def show(finding: Finding) -> None:
+        print(f"{finding.state:8}{finding.subject}: {finding.text}", flush=True)
+
+    findings = doctor(data or (), model or (), head or (), split, show, base_model=base_model, controlnet=controlnet)
+    if faults := sum(finding.state == "FAULT" for finding in findings):
+        raise InputError(f"{faults} of the checks failed. Each says above how to mend it.")
+    print("All is well.")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -5,7 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Source = Annotated[str, Argument(help="A scene file, a nuScenes dataroot, or sim:N for N held-out simulator clips.")]
+Source = Annotated[
+    str, Argument(help="A scene file, a nuScenes dataroot, MagicDrive's demo samples, or sim:N for N simulator clips.")
+]
 Data = Annotated[str, Argument(help="A nuScenes-format dataroot, or sim:N for N held-out simulator clips.")]
 Recipe = Annotated[Path, Argument(help="A YAML recipe.")]
 Overrides = Annotated[list[str] | None, Argument(help="Changes to the recipe, as key=value.")]
@@ -23,6 +25,10 @@ Model = Annotated[str | None, Option(help="builtin, a folder or a hub id. A real
 Steps = Annotated[int | None, Option(help="Denoising steps. By default the model's.", metavar="N")]
 Guidance = Annotated[float | None, Option(help="Guidance scale. By default the model's.", metavar="G")]
 Images = Annotated[str, Option(help="generated, or rendered for the simulator's own pictures.", metavar="KIND")]
+Heads = Annotated[
+    list[str] | None,
+    Option(help="bevdet, uniad, thinktwice, vidar or module:Class. Repeat for more.", metavar="NAME[=WEIGHTS]"),
+]
 Head = Annotated[str, Option(help="A bundled head or module:Class, with optional weights.", metavar="NAME[=WEIGHTS]")]
 Reference = Annotated[
     str | None,

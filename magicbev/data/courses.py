@@ -109,7 +109,7 @@ def open_courses(name: str | Path, split: str | None = None, limit: int | None =
         clips = simulator.routes(int(re.sub(r"\D", "", source.name)), RATE, PATIENCE)[:limit]
         return replace(source, clips=clips), [Course(clip, simulator.ROUTE_SECONDS) for clip in clips]
     clips = [Clip.from_file(source.name, RATE)] if source.imagery is None else source.clips
-    courses = []
+    courses: list[Course] = []
     for clip in clips:
         course = Course(clip, (clip[-1].timestamp - clip[0].timestamp) / 1e6)
         if len(courses) != limit and len(clip) > 1 and course.length >= LEAST_METRES:

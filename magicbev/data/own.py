@@ -1,39 +1,22 @@
 """Your own recordings as clips: a manifest of cameras and classes, and for each drive its poses, images and boxes."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import cv2
 import numpy as np
-from PIL import Image
 from pydantic import Field
 
-from magicbev.data.nuscenes.reader import read_image
-from magicbev.errors import InputError, unknown
-from magicbev.scene import BevMap, Boxes, Clip, Recording, Rig, Scene, frames
+from magicbev.data.lenses import CameraEntry, Files, Lens, Matrix, calibrated
+from magicbev.errors import InputError
+from magicbev.scene import BevMap, Boxes, Clip, Rig, Scene, frames
 from magicbev.scene.classes import class_id
 from magicbev.scene.scene import Lazy
 from magicbev.scene.schema import Points
 from magicbev.storage import Spec, digest, read_typed, validate
 
 _REACH = 850  # so that the maps of drives, which a dataset holds side by side, stay apart
-Matrix = list[list[float]]
-LENSES = {"pinhole": (0,), "radtan": (4, 5, 8), "fisheye": (4,)}
-"""OpenCV's lens models, and how many coefficients each takes."""
-
-
-class CameraEntry(Spec):
-    """One camera. Its intrinsics are OpenCV's, in pixels of its image files."""
-
-    name: str
-    width: int
-    height: int
-    intrinsics: Matrix
-    ego_from_camera: Matrix
-    lens: str = "pinhole"
-    distortion: list[float] = Field(default_factory=list)
 
 
 class FrameEntry(Spec):
@@ -65,60 +48,10 @@ class Manifest(Spec):
     drives: Annotated[list[Path], Field(min_length=1)]
 
 
-class Lens:
-    """Makes one camera a pinhole, with every pixel filled."""
-
-    def __init__(self, camera: CameraEntry) -> None:
-        if camera.lens not in LENSES:
-            raise InputError(f"Camera {camera.name}: {unknown('lens model', camera.lens, LENSES)}")
-        if len(camera.distortion) not in LENSES[camera.lens]:
-            counts = " or ".join(map(str, LENSES[camera.lens]))
-            raise InputError(f"Camera {camera.name}: a {camera.lens} lens takes {counts} distortion coefficients.")
-        self._camera, self._size = camera, (camera.width, camera.height)
-        self._given = frames.checked(camera.intrinsics, f"The intrinsics of {camera.name}", (3, 3))
-        self._ideal, self._bend = self._given, np.array(camera.distortion)
-        # A fisheye keeps its focal length, since a pinhole as wide as it would stretch the edges beyond use.
-        if camera.lens == "radtan":
-            self._ideal = cv2.getOptimalNewCameraMatrix(self._given, self._bend, self._size, 0)[0]
-        # OpenCV counts from the first pixel's centre, and we from its corner.
-        self.intrinsics = self._ideal + np.array([[0, 0, 0.5], [0, 0, 0.5], [0, 0, 0]])
-
-    @cached_property
-    def _maps(self) -> Any:
-        module: Any = cv2.fisheye if self._camera.lens == "fisheye" else cv2
-        return module.initUndistortRectifyMap(self._given, self._bend, np.eye(3), self._ideal, self._size, cv2.CV_32FC1)
-
-    def read(self, path: Path) -> Image.Image:
-        """The undistorted image."""
-        image = read_image(path)
-        if image.size != self._size:
-            raise InputError(f"{path} is {image.size} in width and height, but {self._camera.name} is {self._size}.")
-        if self._camera.lens == "pinhole":
-            return image
-        across, down = self._maps
-        return Image.fromarray(cv2.remap(np.array(image), across, down, cv2.INTER_CUBIC, None, cv2.BORDER_REPLICATE))
-
-
-@dataclass(frozen=True, eq=False)
-class _Files(Recording):
-    views: list[tuple[Lens, Path]]
-
-    def images(self) -> list[Image.Image]:
-        return [lens.read(path) for lens, path in self.views]
-
-    def lidar(self) -> None:
-        return None
-
-
 def read_manifest(path: Path) -> tuple[list[Clip], str]:
     """The clips, and a fingerprint of the files that describe them. Everything but the images is checked now."""
     manifest = validate(Manifest, read_typed(path), path)
-    try:
-        lenses, cameras = [Lens(camera) for camera in manifest.cameras], manifest.cameras
-        sizes, poses = [(c.height, c.width) for c in cameras], [c.ego_from_camera for c in cameras]
-        rig = Rig([c.name for c in cameras], np.array([lens.intrinsics for lens in lenses]), poses, sizes)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    rig, lenses = calibrated(manifest.cameras, path)
     clips, files = [], [path.parent / name for name in manifest.drives]
     for number, file in enumerate(files):
         drive = validate(DriveEntry, read_typed(file), file)
@@ -151,9 +84,7 @@ def _scene(
             rig,
             np.linalg.inv(start) @ pose,
             timestamp=round(1e6 * frame.time),
-            recording=_Files(
-                [(lens, file.parent / frame.images[n]) for lens, n in zip(lenses, rig.names, strict=True)]
-            ),
+            recording=Files([(lens, file.parent / frame.images[n]) for lens, n in zip(lenses, rig.names, strict=True)]),
         )
     except InputError as error:
         raise InputError(f"{file}, the frame at {frame.time} s: {error}") from None

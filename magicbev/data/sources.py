@@ -1,4 +1,4 @@
-"""What a command's SOURCE may be: a scene file, a nuScenes-format dataroot, or `sim:N`."""
+"""What a command's SOURCE may be: a scene file, a nuScenes-format dataroot, MagicDrive's demo samples, or `sim:N`."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from magicbev.data import simulator
+from magicbev.data.demo_samples import read_sample
 from magicbev.data.nuscenes import Dataset
 from magicbev.errors import InputError
 from magicbev.scene import Clip, Scene, sensing
@@ -35,6 +36,11 @@ class Source:
     """How magicbev made it, if it did."""
 
     @property
+    def identity(self) -> dict[str, Any]:
+        """What a job records of it."""
+        return {"source": self.name, "layouts": self.fingerprint, "split": self.split}
+
+    @property
     def drawn(self) -> tuple[tuple[int, int], float] | None:
         """The arguments of `Rig.crops` that give the part of its images that a generator drew; None if none did."""
         if "image_size" not in self.record:
@@ -50,8 +56,8 @@ class Source:
     @property
     def is_held_out(self) -> bool:
         """Whether it has validation scenes, or was generated from some."""
-        if self.dataset is None:
-            return self.imagery == "simulator"
+        if self.dataset is None:  # a demo sample does not say which split it is from
+            return self.imagery is not None
         return self.dataset.is_held_out or bool(self.record.get("held_out"))
 
     def in_motion(self, frame_rate: float | None) -> "Source":
@@ -99,7 +105,8 @@ def _observed(clip: Clip, frame: int) -> Scene:
 def open_source(source: str | Path, split: str | None = None) -> Source:
     """Open a source. Nothing is rendered, and no image is read."""
     path = Path(source)
-    if path.is_dir():
+    samples = sorted(path.glob("*.pth")) if path.is_dir() else [path] * (path.suffix == ".pth")
+    if path.is_dir() and (not samples or any(path.glob("*/sample.json"))):
         dataset = Dataset(path, split)
         record = dataset.record or {}
         imagery = record.get("imagery", "real")
@@ -107,7 +114,7 @@ def open_source(source: str | Path, split: str | None = None) -> Source:
             str(path.resolve()), dataset.clips, dataset.index.folder.name, imagery, dataset.split, dataset, record
         )
     simulated = re.fullmatch(r"sim:([0-9]{1,9})", str(source))
-    if not simulated and not path.is_file():
+    if not simulated and not path.exists():
         raise InputError(
             f"There is no {source}. Give a scene file, a nuScenes dataroot, or sim:N for N simulator clips."
         )
@@ -115,6 +122,13 @@ def open_source(source: str | Path, split: str | None = None) -> Source:
         raise InputError(f"--split picks among a dataset's scenes, and {source} is not a dataset. Leave it out.")
     if simulated:
         return Source(str(source), simulator.held_out(int(simulated[1])), f"simulator-{simulator.VERSION}", "simulator")
-    return Source(
-        str(path.resolve()), [Clip(path.stem, [Scene.from_file(path)])], digest(path.read_bytes().hex()), None
-    )
+    if samples:
+        clips = [Clip(each.stem, Lazy(partial(_sample, each), range(1))) for each in samples]
+        stats = [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in samples]
+        return Source(str(path.resolve()), clips, digest(stats), "real")
+    clips = [Clip(path.stem, [Scene.from_file(path)])]
+    return Source(str(path.resolve()), clips, digest(path.read_bytes().hex()), None)
+
+
+def _sample(path: Path, _: int) -> Scene:
+    return read_sample(path)

@@ -65,7 +65,8 @@ def load_component(folder: Path, name: str, subfolder: str | None = None, **opti
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise InputError(f"Cannot load {path}: {' '.join(str(error).split())[:400]}") from error
+        cause = " ".join(str(error).split())[:400]
+        raise InputError(f"Cannot load {path}. Download or copy it again. ({cause})") from error
 
 
 def load_autoencoder(name: str) -> AutoencoderKL:

@@ -29,6 +29,7 @@ from magicbev.generator.inputs import batch_size, gather_scenes
 from magicbev.generator.layout import Layout
 from magicbev.generator.sampling import Stepper
 from magicbev.generator.unet import MultiViewUNet
+from magicbev.generator.upsampling import fold_upsampling
 from magicbev.scene import Crop, Scene
 from magicbev.scene.doubts import doubts
 from magicbev.storage import validate
@@ -127,6 +128,8 @@ class MagicBEVPipeline(DiffusionPipeline):
         components, device = loading.load(pretrained_model_name_or_path, cls.draws_video, **options)
         pipe = cls(**components).to(device, silence_dtype_warnings=True)
         pipe.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
+        for model in (pipe.vae, pipe.unet, pipe.controlnet):
+            fold_upsampling(model.to(memory_format=torch.channels_last))
         return pipe
 
     @classmethod

@@ -26,6 +26,7 @@ MAP_LAYERS = (
     "road_block",
 )
 LINE_LAYERS = ("road_divider", "lane_divider")
+MAX_CELLS = 4096
 _IDENTITY = np.eye(4)
 
 
@@ -77,6 +78,8 @@ class BevMap(ABC):
                 f"A map raster must have shape (8, n, n), such as (8, 200, 200), got {values.shape}. "
                 f"Its layers come first: {', '.join(MAP_LAYERS)}."
             )
+        if values.shape[1] > MAX_CELLS:
+            raise InputError(f"A map raster may have {MAX_CELLS} cells to a side, got {values.shape[1]}.")
         if not np.isin(values, (0, 1)).all():
             raise InputError("A map raster must hold only 0 and 1, with no NaN. Threshold it first.")
         if not 0 < cell < np.inf:

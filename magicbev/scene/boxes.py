@@ -12,10 +12,8 @@ from numpy.typing import ArrayLike
 from magicbev.errors import InputError, unknown
 from magicbev.scene import frames
 from magicbev.scene.classes import CLASSES, IGNORED, class_id
-from magicbev.scene.schema import BoxSpec
+from magicbev.scene.schema import MAX_BOXES, BoxSpec
 from magicbev.storage import validate
-
-MAX_BOXES = 2000
 
 UNIT_CORNERS = np.array(list(product((1.0, -1.0), repeat=3)))
 """(8, 3) signs along length, width and height. The first four corners are the front."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import shapely
@@ -11,9 +12,11 @@ from magicbev.scene.boxes import Boxes
 from magicbev.scene.classes import CLASSES
 from magicbev.scene.scene import Scene
 
-OF_OBJECT = {"class": CLASSES, "distance": (10, 25, 35, 45), "occlusion": (0.35, 0.7)}
-OF_SCENE = {"light": captions.LIGHTS[1:], "weather": captions.SKIES[1:], "pitch": (-5, 5), "height": (-0.4, 0.8)}
-FACTORS = {**OF_SCENE, **OF_OBJECT}
+Levels = dict[str, tuple[Any, ...]]
+
+OF_OBJECT: Levels = {"class": CLASSES, "distance": (10, 25, 35, 45), "occlusion": (0.35, 0.7)}
+OF_RIG: Levels = {"pitch": (-5, 5), "height": (-0.4, 0.8)}
+FACTORS: Levels = {"light": captions.LIGHTS[1:], "weather": captions.SKIES[1:], **OF_RIG, **OF_OBJECT}
 UNITS = {"distance": " m", "occlusion": " hidden", "pitch": "° down", "height": " m higher"}
 
 _METRES = 16.0
@@ -31,7 +34,7 @@ class Setting:
 
     def trial(self, scene: Scene) -> Scene:
         """The scene at this setting. Its own boxes that would be in the way of any trial's object are left out."""
-        given: dict = {self.factor: self.level}
+        given: dict[str, Any] = {self.factor: self.level}
         lane = shapely.box(0, -3, max(OF_OBJECT["distance"]) + 4, 3)
         boxes = scene.boxes[~shapely.intersects(lane, shapely.polygons(scene.boxes.footprints)) & ~scene.boxes.hidden]
         own = Boxes.from_list(
@@ -41,7 +44,7 @@ class Setting:
             own = _occluder(scene, own, given["occlusion"]) + own
         prompt = captions.with_conditions(scene.prompt, given.get("light", "day"), given.get("weather", "clear"))
         scene = scene.with_boxes(boxes + own).with_prompt(prompt)
-        if self.factor not in ("pitch", "height"):
+        if self.factor not in OF_RIG:
             return scene
         down = frames.pose(np.zeros(3), frames.rotation_from_angles(np.radians([0, 0, -given.get("pitch", 0)])))
         higher = frames.pose([0, 0, given.get("height", 0)], np.eye(3))

@@ -18,6 +18,8 @@ from magicbev.scene.scene import Scene
 SEGMENTS = ("road", "vehicle")
 SEGMENT_REACH, SEGMENT_CELL = 50.0, 0.5
 GRAVITY = 9.81
+CONFIDENT = 0.25
+"""The score from which a detection is shown, or counts as having noticed something."""
 COMMANDS = ("right", "left", "straight")
 STEP, PATH_STEPS, PLAN_STEPS, OCCUPANCY_STEPS = 0.5, 12, 6, 5
 """Forecasts are in steps of so many seconds. Occupancy starts at the present, and the others a step after it."""

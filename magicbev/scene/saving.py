@@ -21,14 +21,15 @@ _REACH, _DETAIL = 100.0, 0.01
 
 def write_scene(scene: Scene, path: Path) -> None:
     """See `Scene.to_file`."""
-    content = {"version": 1, "prompt": scene.prompt, "boxes": _boxes(scene.boxes[~scene.boxes.hidden])}
+    content = {"version": 1, "prompt": scene.prompt, "boxes": box_entries(scene.boxes[~scene.boxes.hidden])}
     content |= {"map": _map(scene.bev_map)} | ({} if scene.rig is Rig.nuscenes() else {"rig": scene.rig.cameras()})
     with atomic(path) as aside:
         text = yaml.safe_dump(content, default_flow_style=None, sort_keys=False, allow_unicode=True, width=120)
         aside.write_text(text, encoding="utf-8")
 
 
-def _boxes(boxes: Boxes) -> list[dict[str, Any]]:
+def box_entries(boxes: Boxes) -> list[dict[str, Any]]:
+    """As a scene file has them."""
     degrees = (np.degrees(boxes.yaws) + 180) % 360 - 180
     columns = {"center": boxes.centers, "size": boxes.sizes, "yaw_deg": degrees, "velocity": boxes.velocities}
     return [
@@ -39,9 +40,10 @@ def _boxes(boxes: Boxes) -> list[dict[str, Any]]:
 
 
 def _map(bev_map: BevMap) -> Any:
-    if name := next((name for name in TEMPLATES if bev_map is BevMap.template(name)), None):
-        return name
     vectors = bev_map.vectors()
+    for name, own in ((name, BevMap.template(name).vectors()) for name in TEMPLATES):
+        if vectors.shapes is own.shapes and np.allclose(vectors.map_from_ego, own.map_from_ego):
+            return name
     map_from_ego = frames.level(vectors.map_from_ego)
     patch, shapes = shapely.Point(map_from_ego[:2, 3]).buffer(_REACH), {}
     for layer in MAP_LAYERS:

@@ -173,7 +173,7 @@ def _load_map(spec: MapSpec | None, folder: Path) -> Any:
     if spec.raster is None:
         return BevMap.from_shapes(spec.shapes or {})
     try:
-        return np.load(folder / spec.raster, allow_pickle=False)
+        return np.load(folder / spec.raster, mmap_mode="r", allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"map.raster must name a .npy file: {error}") from None
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, model_validator
 
-from magicbev.scene.classes import DEFAULT_SIZES, class_id
+from magicbev.scene.classes import CLASSES, DEFAULT_SIZES, class_id
 from magicbev.scene.frames import to_numpy
 from magicbev.storage import Spec
 
@@ -16,10 +16,12 @@ Length = Annotated[float, Field(ge=0.001, le=1000)]
 Vector = tuple[Metres, Metres, Metres]
 Points = list[tuple[float, float]]
 
-
-MAX_SECONDS = 600
+MAX_BOXES, MAX_SECONDS = 2000, 600
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS)]
 Speed = Annotated[float, Field(ge=-100, le=100)]
+
+
+_LABEL: Any = Literal[CLASSES] | str | int
 
 
 class MotionSpec(Spec):
@@ -50,7 +52,7 @@ class BoxSpec(MotionSpec):
     Without a yaw it faces the way it moves.
     """
 
-    label: Annotated[int, BeforeValidator(class_id)]
+    label: Annotated[int, BeforeValidator(class_id, json_schema_input_type=_LABEL)]
     center: Annotated[list[Metres], Field(min_length=2, max_length=3), BeforeValidator(to_numpy)]
     size: Annotated[tuple[Length, Length, Length] | None, BeforeValidator(to_numpy)] = None
     yaw: float | None = None
@@ -82,11 +84,6 @@ class MapSpec(Spec):
     raster: Path | None = None
     shapes: dict[str, list[Points]] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_name(cls, value: Any) -> Any:
-        return {"template": value} if isinstance(value, str) else value
-
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if sum(kind is not None for kind in (self.template, self.raster, self.shapes)) != 1:
@@ -111,14 +108,26 @@ class CameraSpec(Spec):
     """In pixels from the left and the top. By default the image's centre."""
 
 
+def _template(value: Any) -> Any:
+    return {"template": value} if isinstance(value, str) else value
+
+
+def _unless_default(rig: Any) -> Any:
+    return None if isinstance(rig, str) and rig.lower() == "nuscenes" else rig
+
+
+_MAP: Any = Literal["straight", "crossroads", "curve"] | MapSpec | None
+_RIG: Any = Literal["nuscenes"] | list[CameraSpec] | None
+
+
 class SceneSpec(Spec):
-    """A whole scene file."""
+    """A whole scene file. Metres are in the ego frame: x forward, y left and z up."""
 
     version: Literal[1, "1"] = 1
     prompt: str = ""
-    boxes: list[BoxSpec] = Field(default_factory=list)
-    map: MapSpec | None = None
-    rig: Annotated[list[CameraSpec] | None, BeforeValidator(lambda rig: None if rig == "nuscenes" else rig)] = None
+    boxes: list[BoxSpec] = Field(default_factory=list, max_length=MAX_BOXES)
+    map: Annotated[MapSpec | None, BeforeValidator(_template, json_schema_input_type=_MAP)] = None
+    rig: Annotated[list[CameraSpec] | None, BeforeValidator(_unless_default, json_schema_input_type=_RIG)] = None
     ego: MotionSpec = MotionSpec()
     duration: Seconds | None = None
 

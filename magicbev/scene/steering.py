@@ -23,7 +23,7 @@ class Tracker:
     def control(self, car: Car, seconds: float) -> np.ndarray:
         """So many seconds after the plan was made."""
         done = float(np.linalg.norm(frames.transform(car.pose, self._mount) - self._start))
-        wanted = np.interp((seconds + _FORESIGHT) / STEP, np.arange(len(self._along)), self._along) - done
+        wanted = float(np.interp((seconds + _FORESIGHT) / STEP, np.arange(len(self._along)), self._along)) - done
         if wanted < max(car.speed * _FORESIGHT / 2, _HALT):  # it is to stop sooner than that
             acceleration = -max(car.speed**2 / (2 * max(wanted, 0.01)), 1)
         else:

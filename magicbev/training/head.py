@@ -21,9 +21,9 @@ from magicbev.scene.scene import Lazy
 from magicbev.training.frames import DatasetFrames, Key
 from magicbev.training.recipe import HeadRecipe, matching
 from magicbev.training.task import Samples, Task
-from magicbev.viz import overview
+from magicbev.viz.overview import marks, overview
 
-_SHOWN_SCORE, _SURVEYED = 0.25, 1000
+_SURVEYED = 1000
 
 
 class HeadSamples(Samples):
@@ -96,8 +96,7 @@ class HeadTask(Task):
     def picture(self) -> Image.Image:
         scene = self.samples.frames.clips[0][0]
         (prediction,), _ = self.head.predict([Observation.of(scene, self.head.needs_lidar)])
-        found = None if prediction.boxes is None else prediction.boxes[prediction.scores >= _SHOWN_SCORE]
-        return overview(scene, scene.images(), found=found)
+        return overview(scene, scene.images(), **marks(scene, [prediction]))
 
 
 def _first_head(recipe: HeadRecipe) -> Head:

@@ -23,7 +23,7 @@ def open_mix(recipe: DataRecipe) -> list[Source]:
     ]
     for source in sources:
         if source.dataset is None:
-            raise InputError(f"{source.name} is only a layout. Train on what `magicbev generate` draws of it.")
+            raise InputError(f"{source.name} is not a dataset. Train on what `magicbev generate` draws of it.")
         if source.record and source.is_held_out and "held_out_scenes" not in recipe.allow:
             raise InputError(
                 f"{source.name} was made from validation scenes, so training on it would spoil every score on them. "

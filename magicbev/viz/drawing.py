@@ -71,9 +71,11 @@ def _draw_line(canvas: np.ndarray, ends: np.ndarray, colour: Colour, thickness: 
         cv2.polylines(canvas, [_fixed(pixels)], False, colour, thickness, cv2.LINE_AA, _BITS)
 
 
-def draw_layout(scene: Scene, side: int, found: Boxes | None = None, paths: Paths = ()) -> Image.Image:
+def draw_layout(
+    scene: Scene, side: int, found: Boxes | None = None, paths: Paths = (), reach: float | None = None
+) -> Image.Image:
     """The map and boxes, and outlines of those `found`, with the ego car in the middle and facing up."""
-    fine, reach = 2 * side, 40.0 if found is None else 50.0
+    fine, reach = 2 * side, reach or (40.0 if found is None else 50.0)
     cell = 2 * reach / fine
     canvas = np.full((fine, fine, 3), (34, 38, 44), np.uint8)
     masks = scene.bev_map.rasterize(reach, cell)[:, ::-1, ::-1]

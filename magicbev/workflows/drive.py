@@ -65,7 +65,7 @@ def drive(
     judge = Judge.of(head, imagery, processes.device)
     cameras: Any = partial(chauffeur.generated, pipe=painter.pipe, **painter.options) if painter else chauffeur.rendered
 
-    job = {"source": data.name, "layouts": data.fingerprint, "split": data.split, "routes": len(courses), "seed": seed}
+    job = data.identity | {"routes": len(courses), "seed": seed}
     job |= {"images": images, "imagery": imagery, "generator": painter and painter.record, "head": judge.record}
     journal = Journal(out, job, processes)
 
@@ -89,7 +89,7 @@ def drive(
 
 
 def _drive(course: Course, judge: Judge, cameras: Callable[[], Any], out: Path, video: str) -> dict[str, Any]:
-    driver, pictures = chauffeur.Chauffeur(judge, cameras()), []
+    driver, pictures = chauffeur.Chauffeur(judge, cameras()), list[Image.Image]()
     trip = Trip(course, driver)
 
     def frames() -> Iterator[Image.Image]:

@@ -14,7 +14,7 @@ from magicbev.metrics.consistency import overlap_errors
 from magicbev.metrics.detection import Labels
 from magicbev.metrics.frechet import Extractor
 from magicbev.metrics.tallies import Tally
-from magicbev.scene import Clip, Observation, Prediction, Scene, outcomes, sensing
+from magicbev.scene import Clip, Prediction, Scene, outcomes, sensing
 from magicbev.scene.captions import conditions
 from magicbev.scene.perception import PATH_STEPS, true_segmentation
 from magicbev.scene.scene import Pictures
@@ -67,7 +67,7 @@ class Examiner:
         self._lidar = lidar
         self.data, self.judges, self.extractors = data, judges, extractors
         self.looks = bool(judges or extractors)
-        self._references = reference and Counterparts(reference)
+        self._references = Counterparts(reference) if reference else None
         self.given = self._marked("given")
         """Samples that a video started from. They were not generated, so they serve only as history."""
         self.interpolated = self._marked("interpolated") if reference else set()
@@ -101,7 +101,7 @@ class Examiner:
                 own = followers.setdefault(
                     name, [Follower(each.head, self.data.is_video, self._lidar) for each in self.judges]
                 )
-                evidence.predictions[name] = [_predict(each, shown, timeline, step) for each in own]
+                evidence.predictions[name] = [each.follow(shown, timeline, step) for each in own]
                 if name == OWN:
                     evidence.had_history.extend(follower.had_history for follower in own)
                 if name == REDUCED:
@@ -174,11 +174,3 @@ class Examiner:
 
 def _loaded(scene: Scene, images: list[Image.Image]) -> Scene:
     return replace(scene, recording=Pictures(images, scene.recording))
-
-
-def _predict(follower: Follower, shown: Scene, timeline: Timeline, step: int | None) -> Prediction | None:
-    """A forecasting head passes over the frames between its steps."""
-    lidar = follower.wants_lidar(shown)
-    if not follower.head.future:
-        return follower.predict(Observation.of(shown, lidar))
-    return None if step is None else follower.predict(timeline.observation(step, shown, follower.head, lidar))

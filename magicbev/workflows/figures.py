@@ -14,12 +14,13 @@ from magicbev.metrics.motion import PathMatches, constant_velocity
 from magicbev.metrics.tallies import Tallies
 from magicbev.metrics.tracking import TrackMatches
 from magicbev.scene import Prediction
+from magicbev.scene.perception import CONFIDENT
 from magicbev.viz.report import Shown, with_detections
 from magicbev.workflows.evidence import OWN, SHUFFLED, Evidence
 from magicbev.workflows.timeline import CONSTANT_VELOCITY
 
 _BANDS = ((0, 15), (15, 30), (30, 50))
-_SHOWN_SCORE, _EXAMPLES = 0.25, 3
+_EXAMPLES = 3
 _KEY = "Labels are in their class's colour, and detections in red"
 
 
@@ -106,7 +107,7 @@ class HeadFigures:
         examples = {"Forecast": forecasts}
         if not self.detections:
             return examples
-        quality, used = self.detections[OWN].frame_quality(_SHOWN_SCORE), set()
+        quality, used = self.detections[OWN].frame_quality(CONFIDENT), set()
         for title, sign in (("Worst", 1), ("Best", -1)):
             shown: list[Shown] = []
             for index in np.argsort(sign * quality, kind="stable")[: np.isfinite(quality).sum()]:
@@ -115,7 +116,7 @@ class HeadFigures:
                     continue
                 used.add(frame.clip)
                 clip, labels, found = source.clips[frame.clip], frame.labels, prediction.boxes or frame.labels.boxes[:0]
-                found = found[(prediction.scores >= _SHOWN_SCORE) & labels.counted(found)]
+                found = found[(prediction.scores >= CONFIDENT) & labels.counted(found)]
                 caption = f"{clip.name}, frame {frame.frame}: F1 {quality[index]:.2f}. {_KEY}"
                 scene = replace(clip[frame.frame], boxes=labels.boxes[labels.counted(labels.boxes)])
                 shown.append(Shown(caption, with_detections(scene, found, with_images)))

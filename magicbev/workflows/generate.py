@@ -99,9 +99,8 @@ def _lineage(layouts: Source, painter: Painter) -> dict[str, Any]:
     info, splits = painter.pipe.info, layouts.dataset.splits if layouts.dataset else {}
     known = set(info.scenes)
     seen = sum(clip.origin in known or info.trained_split in splits.get(clip.name, ()) for clip in layouts.clips)
-    source = {"source": layouts.name, "source_imagery": layouts.imagery, "layouts": layouts.fingerprint}
-    return source | {
-        "split": layouts.split,
+    return layouts.identity | {
+        "source_imagery": layouts.imagery,
         "held_out": layouts.is_held_out,
         "seen_by_generator": seen,
         "generator_trained_on": info.trained_on,

@@ -93,9 +93,12 @@ class Follower:
         self.had_history = False
         """Whether the latest frame had one."""
 
-    def wants_lidar(self, scene: Scene) -> bool:
-        """Whether this frame's observation is to have a sweep."""
-        return self.head.needs_lidar or bool(self._lidar and scene.recording and scene.recording.has_lidar)
+    def follow(self, shown: Scene, timeline: Timeline, step: int | None) -> Prediction | None:
+        """`predict`, with what the clip tells of this frame. A forecasting head passes over one that is no step."""
+        lidar = self.head.needs_lidar or bool(self._lidar and shown.recording and shown.recording.has_lidar)
+        if not self.head.future:
+            return self.predict(Observation.of(shown, lidar))
+        return None if step is None else self.predict(timeline.observation(step, shown, self.head, lidar))
 
     @torch.no_grad()
     def predict(self, observation: Observation) -> Prediction:

@@ -74,10 +74,10 @@ class Painter:
             raise InputError("Rendered images come from the simulator, so they take no model and none of its options.")
         return None
 
-    def draw(self, scenes: Sequence[Scene], seeds: Sequence[int]) -> list[list[Image.Image]]:
+    def draw(self, scenes: Sequence[Scene], seeds: Sequence[int], **options: Any) -> list[list[Image.Image]]:
         """Each scene's views, which depend on its own seed alone."""
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        return self.pipe(scene=scenes, generator=generators, **self.options).images
+        return self.pipe(scene=scenes, generator=generators, **self.options, **options).images
 
     def can_draw(self, scene: Scene) -> bool:
         """Whether the model follows this scene's rig."""

@@ -7,8 +7,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from magicbev.data.simulator import IMAGE_SIZE
 from magicbev.data.simulator.stage import Stage
 from magicbev.data.sources import open_source
@@ -17,10 +15,10 @@ from magicbev.heads import Head
 from magicbev.journal import Journal
 from magicbev.metrics import weaknesses
 from magicbev.scene import Scene, factors, sensing
-from magicbev.scene.factors import FACTORS, Setting
+from magicbev.scene.factors import FACTORS, OF_RIG, Setting
 from magicbev.storage import check_seed, file_name, write_json
 from magicbev.viz import overview, pages
-from magicbev.viz.drawing import PLANNED
+from magicbev.viz.overview import marks
 from magicbev.workflows import trials
 from magicbev.workflows.judging import Judge
 from magicbev.workflows.painter import Painter
@@ -75,12 +73,12 @@ def probe(
     second = None if judge is None else Judge.of(judge, imagery, processes.device)
 
     chosen, warnings = [name for name in FACTORS if name in (factors or FACTORS)], []
-    if painter and painter.pipe.info.rigs != "any" and {"pitch", "height"} & set(chosen):
+    if painter and painter.pipe.info.rigs != "any" and OF_RIG.keys() & set(chosen):
         warnings.append("This generator draws only nuScenes' rig, so camera pitch and height are not swept.")
-        chosen = [name for name in chosen if name not in ("pitch", "height")]
+        chosen = [name for name in chosen if name not in OF_RIG]
     bench = _Bench(data.spread(scenes), painter, probed, second, out)
     cases = bench.cases(range(seed, seed + seeds), chosen)
-    job = {"source": data.name, "layouts": data.fingerprint, "split": data.split, "scenes": len(bench.scenes)}
+    job = data.identity | {"scenes": len(bench.scenes)}
     job |= {"seed": seed, "seeds": seeds, "factors": ", ".join(chosen), "images": images, "imagery": imagery}
     job |= {"generator": painter and painter.record, "head": probed.record, "judge": second and second.record}
     journal = Journal(out, job, processes)
@@ -123,18 +121,14 @@ class _Bench:
         shown = self._shown(layout, Stage.of(self.scenes[index], seed), seed)
         found, prediction = trials.noticed(self.head, shown)
         there = trials.noticed(self.judge, shown)[0] if self.judge else None
-        entry = {"trial": number, "scene": index, "seed": seed, "factor": setting.factor, "level": setting.level}
-        entry |= {"setting": str(setting)} | weaknesses.counts(found, there)
+        entry: dict[str, Any] = {"trial": number, "scene": index, "seed": seed, "setting": str(setting)}
+        entry |= {"factor": setting.factor, "level": setting.level} | weaknesses.counts(found, there)
         if not entry["own" if setting.factor in factors.OF_OBJECT else "all"]["missed"]:
             return entry
         path = f"failures/{file_name(number, str(setting))}.yaml"
         layout.to_file(self.out / path)
-        boxes = None if prediction.boxes is None else prediction.boxes[prediction.scores >= trials.LEAST_SCORE]
-        paths = [] if prediction.plan is None else [(np.r_[[[0, 0]], prediction.plan], PLANNED)]
-        return entry | {
-            "file": path,
-            "picture": pages.data_url(overview(shown, shown.images(), found=boxes, paths=paths)),
-        }
+        picture = overview(shown, shown.images(), **marks(shown, [prediction]))
+        return entry | {"file": path, "picture": pages.data_url(picture)}
 
     def _shown(self, layout: Scene, stage: Stage, seed: int) -> Scene:
         if self.painter is None:

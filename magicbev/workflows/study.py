@@ -86,11 +86,8 @@ def _extra_data(recipe: HeadRecipe, plan: Study, out: Path) -> dict[str, str]:
             raise InputError(
                 "With several datasets, generate from them yourself, and name the result as study.generated."
             )
-        options = {
-            "variants": 1,
-            "video": bool(head_class(recipe.head).future),
-            "seed": recipe.seed,
-        } | plan.generate.model_dump(exclude_none=True)
+        options: dict[str, Any] = {"variants": 1, "video": bool(head_class(recipe.head).future), "seed": recipe.seed}
+        options |= plan.generate.model_dump(exclude_none=True)
         generate(recipe.data[0], generated, split=recipe.split, **options)
     if not _is_finished(verified):
         verify(generated, verified, plan.judge)

@@ -9,11 +9,10 @@ from magicbev.errors import InputError
 from magicbev.metrics.sightings import Sightings
 from magicbev.scene import Observation, Prediction, Scene, sensing, vehicle
 from magicbev.scene.classes import VEHICLES
-from magicbev.scene.perception import GRAVITY, SEGMENT_CELL, SEGMENT_REACH, Beams
+from magicbev.scene.perception import CONFIDENT, GRAVITY, SEGMENT_CELL, SEGMENT_REACH, Beams
 from magicbev.workflows.judging import Follower, Judge
 
-LEAST_SCORE, SPEED = 0.25, 7.0
-_NEAR, _RANGE_ERROR = 30.0, 2.0
+_SPEED, _NEAR, _RANGE_ERROR = 7.0, 30.0, 2.0
 
 
 def noticed(judge: Judge, scene: Scene) -> tuple[dict[str, bool], Prediction]:
@@ -27,7 +26,7 @@ def noticed(judge: Judge, scene: Scene) -> tuple[dict[str, bool], Prediction]:
     counted = is_last | ((boxes.notes["visibility"] >= 3) & (np.linalg.norm(boxes.centers, axis=1) < _NEAR))
     points = sensing.returns(replace(scene, recording=None))[0] if head.needs_beams else np.zeros((0, 3))
     points = points[sensing.within(boxes[counted], points)]
-    can_bus = {"vel": np.array([SPEED, 0, 0]), "accel": np.array([0, 0, GRAVITY])}
+    can_bus = {"vel": np.array([_SPEED, 0, 0]), "accel": np.array([0, 0, GRAVITY])}
     beams = [Beams.towards(points, scene)] if head.needs_beams else []
     prediction = Follower(head, False).predict(
         Observation.of(replace(scene, can_bus=can_bus), head.needs_lidar, beams=beams)
@@ -35,7 +34,7 @@ def noticed(judge: Judge, scene: Scene) -> tuple[dict[str, bool], Prediction]:
 
     if prediction.boxes is not None:
         scores = {each.track: each.score for each in Sightings.of(scene, prediction).labels}
-        return {track: scores.get(track, 0) >= LEAST_SCORE for track in tracks[counted]}, prediction
+        return {track: scores.get(track, 0) >= CONFIDENT for track in tracks[counted]}, prediction
     if prediction.plan is not None:
         path = shapely.LineString(np.r_[[[0, 0]], prediction.plan] + [vehicle.REAR_AXLE + vehicle.LENGTH / 2, 0])
         swept = path.buffer(vehicle.WIDTH / 2, cap_style="flat")

@@ -49,13 +49,13 @@ def verify(
     if source.imagery is None:
         raise InputError(f"{data} is only a layout. Draw it with `magicbev generate`, and verify what that writes.")
     judge, trusted = Judge.of(head, source.imagery, processes.device), open_reference(source, reference, warnings)
-    counterparts = trusted and Counterparts(trusted)
+    counterparts = Counterparts(trusted) if trusted else None
     if trusted is None and source.imagery == "real" and source.drawn is None:
         warnings.append("The judge is calibrated on this data itself, so a fault that is common in it goes unseen.")
         trusted = source
     inspector = Inspector(judge, trusted, source.imagery)
     warnings += judge.doubts(source.imagery, (clip[0].rig for clip in source.clips[:50]))
-    protocol = {"data": source.name, "layouts": source.fingerprint, "split": source.split, "judge": inspector.record}
+    protocol = source.identity | {"judge": inspector.record}
     journal = Journal(out, protocol, processes)
 
     def work(number: int) -> list[dict[str, Any]]:

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 
 from magicbev import Boxes, MagicBEVPipeline, Rig
 from magicbev.data.nuscenes import Dataset
+from magicbev.data.sources import open_source
 from magicbev.generator import magicdrive
 from magicbev.generator.context import Context
-from magicbev.generator.conventions import LayoutFormat, magicdrive_corners
+from magicbev.generator.conventions import LayoutFormat, is_like_nuscenes, magicdrive_corners
 from magicbev.generator.layout import Layout, Slot
 from magicbev.scene import Crop
 from tests import tiny
@@ -215,6 +216,26 @@ def test_boxes(scenes, number):
     if f"{name}.masks" in EXPECTED:
         assert_boxes(layout, name)
         assert_boxes(published_layout(replace(scene, boxes=raw)), name)
+
+
+@pytest.mark.parametrize("number", SAMPLES)
+def test_a_demo_sample_gives_the_originals_inputs(scenes, number, tmp_path):
+    name, pixels = f"sample-{number}", torch.linspace(-1, 1, 400).expand(6, 3, 224, 400)
+    raster = np.unpackbits(EXPECTED["sample-0.map.200"].numpy(), axis=-1).astype(np.int64)
+    sample = {key: INPUTS[f"{name}.{key}"] for key in ("camera_intrinsics", "lidar2camera")}
+    sample |= {"gt_bboxes_3d": INPUTS[f"{name}.boxes"], "gt_labels_3d": INPUTS[f"{name}.labels"].numpy(), "img": pixels}
+    sample |= {"gt_masks_bev": raster, "img_aug_matrix": INPUTS["img_aug_matrix.224x400"]}
+    metas = {"location": scenes[0].location, "description": scenes[0].prompt, "token": name}
+    torch.save(sample | {"metas": metas}, tmp_path / "sample.pth")
+    scene = open_source(tmp_path / "sample.pth").clips[0][0]
+    layout = published_layout(scene)
+    close(layout.cameras[0], EXPECTED["camera_param"][number], 2e-4)
+    np.testing.assert_array_equal(layout.maps[0], raster)
+    if f"{name}.masks" in EXPECTED:
+        assert_boxes(layout, name)
+    assert magicdrive.read_info(HOME / "224x400").final_prompt(scene.prompt, scene.location) == FACTS["prompt"]
+    back = np.array(Crop((900, 1600), (224, 400)).apply(scene.images()[0]))[2:, :, 0] / 127.5 - 1
+    assert is_like_nuscenes(scene.rig) and np.abs(back - pixels[0, 0, 2:].numpy()).max() < 0.02
 
 
 def test_boxes_of_a_batch(scenes):

@@ -17,6 +17,7 @@ from magicbev.scene import CLASSES, BevMap, Boxes, Clip, Recording, Rig, Scene, 
 from magicbev.scene.bev_map import VectorMap
 from magicbev.scene.boxes import blank_notes
 from magicbev.scene.classes import CLASS_IDS, IGNORED
+from magicbev.scene.rig import MAX_IMAGE_SIDE
 from magicbev.scene.scene import Lazy
 
 RECORD = "magicbev.json"
@@ -164,9 +165,13 @@ def read_image(path: Path, least: tuple[int, int] | None = None) -> Image.Image:
     """An RGB image. A JPEG is decoded at a fraction of its size if that is no less than `least` (height, width)."""
     try:
         with Image.open(path) as image:
+            if max(image.size) > MAX_IMAGE_SIDE:
+                raise Image.DecompressionBombError
             if least:
                 image.draft("RGB", least[::-1])
             return image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} is larger than the limit of {MAX_IMAGE_SIDE} pixels a side.") from None
     except OSError as error:
         cause = error.strerror or error
         raise InputError(f"Cannot read the image {path}. Extract or copy it again. ({cause})") from None

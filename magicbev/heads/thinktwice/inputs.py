@@ -38,11 +38,9 @@ class Frame:
     @classmethod
     def of(cls, observation: Observation, config: ThinkTwiceConfig, rng: np.random.Generator | None = None) -> "Frame":
         """Augmented, if there is an `rng`."""
-        camera = config.bevdet
-        changes = rng and views.image_changes(rng, len(observation.rig), camera.input_size, camera.augmentation)
-        return cls(
-            Geometry.plain(observation, camera.input_size, changes), views.input_pixels(observation, camera, changes)
-        )
+        camera, size = config.bevdet, config.bevdet.input_size
+        changes = views.image_changes(rng, len(observation.rig), size, camera.augmentation) if rng else None
+        return cls(Geometry.plain(observation, size, changes), views.input_pixels(observation, camera, changes))
 
     @property
     def world_from_ego(self) -> np.ndarray:
@@ -52,10 +50,8 @@ class Frame:
     @property
     def pixel_from_ego(self) -> np.ndarray:
         """(V, 3, 4) to pixels times depth."""
-        geometry = self.geometry
-        return (
-            geometry.input_from_image @ geometry.intrinsics @ np.linalg.inv(geometry.key_from_camera(geometry))[:, :3]
-        )
+        own = self.geometry
+        return own.input_from_image @ own.intrinsics @ np.linalg.inv(own.key_from_camera(own))[:, :3]
 
 
 class Sweep(NamedTuple):

@@ -61,8 +61,8 @@ class Reader:
         route, side = outcomes.route(scene, example.future), np.array([1, -1 if rng and rng.random() < 0.5 else 1])
         # Blurred, or a target that is exactly straight ahead would give away that the car is not going to move.
         target = route[config.target_metres] + (rng.normal(0, _TARGET_NOISE, 2) if rng else 0)
-        speed = (outcomes.with_can_bus(scene, example.history, example.future).can_bus or {"vel": [0]})["vel"][0]
-        state = inputs.state(speed, target * side, outcomes.route_command(route * side))
+        bus = outcomes.with_can_bus(scene, example.history, example.future).can_bus
+        state = inputs.state(bus["vel"][0] if bus else 0, target * side, outcomes.route_command(route * side))
         is_mirrored = bool(side[1] < 0)
         voxels = voxels[:, ::-1] if voxels is not None and is_mirrored else voxels
         is_supervised = frames and (config.bevdet.depth_weight or config.segmentation_weight)

@@ -25,7 +25,7 @@ from magicbev.training.recipe import GeneratorRecipe, matching
 def assemble(recipe: GeneratorRecipe) -> MagicBEVPipeline:
     """The pipeline on the CPU, in float32, with only the weights to train requiring gradients."""
     pipe = _from_checkpoint(recipe) if recipe.start_from else _from_base(recipe) if recipe.base else _new(recipe)
-    recorded = recipe.model_dump(include=set(ModelInfo.model_fields), exclude_none=True)
+    recorded = recipe.model_dump(include=ModelInfo.model_fields.keys() - {"scenes"}, exclude_none=True)
     pipe.info = validate(ModelInfo, pipe.info.model_dump() | recorded, "The recipe")
     _check(pipe)
     if recipe.lora:

@@ -1,0 +1,1 @@
+"""The studio: a thin front end in the browser over `workflows.workbench`."""
