@@ -102,7 +102,7 @@ def check_forecasting_heads():
     later = simulator.Drive(3).scene(1.5)
     beams = [Beams.towards(sensing.returns(scene)[0], scene) for scene in (SCENE, later)]
     example, now, results = Example(SCENE, [SCENE], future=[later]), Observation.of(SCENE, beams=beams), []
-    for name in ("uniad", "vidar"):
+    for name in ("uniad", "thinktwice", "vidar"):
         head, totals = load_head(name), []
         for device in ("cpu", DEVICE):
             torch.manual_seed(0)

@@ -47,4 +47,3 @@ with tempfile.TemporaryDirectory() as folder:
 rejected = Counter(kinds[int(sample["clip"])] for sample in result["samples"] if not sample["accepted"])
 for kind, count in Counter(kinds).items():
     print(f"{kind}: {rejected[kind]} of {count} rejected, {rejected[kind] / count:.1%}")
-print(result["protocol"]["calibration"])

@@ -113,7 +113,15 @@ def read_typed(path: Path) -> Any:
     except RecursionError:
         raise InputError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path} is not valid UTF-8 YAML or JSON: {' '.join(str(error).split())}") from None
+        raise InputError(f"{path} is not valid UTF-8 YAML or JSON: {_cause(error, data)}") from None
+
+
+def _cause(error: Exception, data: bytes) -> str:
+    """With the lines up to the fault, in which a tab or a no-break space shows."""
+    if not (isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark)):
+        return " ".join(str(error).split())
+    lines = data.decode(errors="replace").splitlines()[max(mark.line - 1, 0) : mark.line + 1]
+    return f"{error.problem}, at line {mark.line + 1}, column {mark.column + 1}, of {[line[:80] for line in lines]}."
 
 
 @contextmanager

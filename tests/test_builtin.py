@@ -8,10 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
-from magicbev import Boxes, Clip, InputError, MagicBEVPipeline, MagicBEVVideoPipeline, load_head
+from magicbev import Boxes, Clip, InputError, MagicBEVPipeline, MagicBEVVideoPipeline, Rig, Scene, load_head
 from magicbev.data import simulator
+from magicbev.data.simulator.stage import Stage
 from magicbev.data.sources import open_source
 from magicbev.generator import checkpoints, latents
+from magicbev.heads.registry import BUNDLED
 from magicbev.metrics.consistency import consistency, overlap_errors
 from magicbev.scene import Observation, frames, sensing
 from magicbev.scene.raycast import Rays, Solids, cast
@@ -36,7 +38,7 @@ def owners(scene):
 
 
 @pytest.mark.parametrize(
-    ("name", "budget"), [("generator", 14e6), ("video", 3e6), ("bevdet", 4e6), ("uniad", 4e6), ("vidar", 4e6)]
+    ("name", "budget"), [("generator", 14e6), ("video", 3e6), *((name, 4e6) for name in BUNDLED)]
 )
 def test_the_weights_fit_their_budget(name, budget):
     assert 1e6 < sum(path.stat().st_size for path in (ASSETS / name).rglob("*") if path.is_file()) <= budget
@@ -97,6 +99,15 @@ def test_uniad_and_vidar_need_their_images(tmp_path):
     figures = ("uniad", "car AMOTA"), ("uniad", "drivable IoU"), ("vidar", "L1 at 1 s")
     (amota, road, error), blind = ([each[head][name]["value"] for head, name in figures] for each in results)
     assert amota > 0.25 > blind[0] and road > 0.7 > blind[1] and error < 0.8 * blind[2]
+
+
+def test_thinktwice_thinks_again_and_brakes_for_what_it_sees():
+    head, stages = load_head("thinktwice"), []
+    for boxes in ([], [{"label": "car", "center": [20, 0]}]):
+        scene = Scene("day", None, boxes, Rig.nuscenes().cropped(simulator.IMAGE_SIZE))
+        seen = replace(Observation.of(Stage.of(scene).shot(scene)), can_bus={"vel": [7, 0, 0]})
+        stages.append([stage.waypoints[0, -1, 0].item() for stage in head.stages([head.situation(seen, None)[0]])])
+    assert stages[1][-1] < stages[0][-1] - 4 and np.abs(np.diff(stages)).max() > 0.2
 
 
 def test_a_view_from_another_seed_lowers_the_consistency(builtin):

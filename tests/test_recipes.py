@@ -19,6 +19,7 @@ from magicbev.generator.layout import Layout, Slot
 from magicbev.scene import CLASSES
 from magicbev.training.frames import DatasetFrames
 from magicbev.training.generator import captions, stored
+from magicbev.training.generator.assembly import assemble
 from magicbev.training.generator.task import GeneratorTask, min_snr
 from magicbev.training.recipe import load_recipe
 from magicbev.workflows.simulate import simulate
@@ -282,3 +283,9 @@ def test_a_recipe_cannot_extend_itself(tmp_path):
     (tmp_path / "a.yaml").write_text("extends: a.yaml")
     with pytest.raises(InputError, match="extends itself"):
         load_recipe(tmp_path / "a.yaml")
+
+
+def test_numbers_that_yaml_leaves_as_text_reach_the_models_as_numbers():
+    overrides = ["scheduler.beta_start=1e-4", "unet.layers_per_block='1'", "unet.attention_levels=['1']"]
+    pipe = assemble(load_recipe(SMOKE, overrides))
+    assert (pipe.scheduler.config.beta_start, list(pipe.unet.config.attention_levels)) == (1e-4, [1])

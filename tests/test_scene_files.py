@@ -68,6 +68,7 @@ def test_a_raster_is_found_beside_its_scene_file(tmp_path):
         (CLEAN + "map: {raster: none.npy}", "must name a .npy file"),
         (CLEAN + "map: motorway", "Unknown road template"),
         ("boxes: [", "not valid"),
+        ("prompt:\xa0rain\nmap: curve", r"line 2.*prompt:\\xa0rain"),
         ("- 1", "not a scene file"),
         ("", "not a scene file"),
         ("prompt: !!python/object/apply:os.getcwd []", "not valid"),

@@ -142,3 +142,17 @@ def test_a_rejected_sample_is_drawn_again_with_a_new_seed(data, pipe, tmp_path):
     plain = record(generate(data[0], tmp_path / "plain", pipe, limit=1))["samples"][0]
     (retried,) = record(generate(data[0], tmp_path / "retried", pipe, limit=1, retries=6, judge=judge))["samples"]
     assert retried["attempts"] == 5 and retried["accepted"] and retried["seed"] != plain["seed"]
+
+
+def test_a_judge_that_is_right_about_most_objects_does_not_reject_most_crowded_samples():
+    """It misses 3% of the cones, and a sample has twenty. Its cars are still checked."""
+    rng, cones = np.random.default_rng(0), [CONE | {"center": [25, 4 * side - 38]} for side in range(20)]
+
+    def sample():
+        found = [CAR, *(cone for cone in cones if rng.random() > 0.03)]
+        scores = [0.9] + [0.6] * (len(found) - 1)
+        return Sightings.of(Scene(boxes=[CAR, *cones]), Prediction(Boxes.from_list(found), scores))
+
+    calibration = Calibration.of(sample() for _ in range(100))
+    assert sum(not calibration.verdict(sample())["accepted"] for _ in range(50)) <= 5
+    assert not calibration.verdict(sightings([CAR], []))["accepted"]

@@ -18,7 +18,7 @@ from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.info import FORMAT_VERSION
 from magicbev.generator.unet import MultiViewUNet
 from magicbev.hub import read_json, require_match
-from magicbev.storage import ASSETS
+from magicbev.storage import ASSETS, validate
 
 BUILTIN, BUILTIN_VIDEO = ASSETS / "generator", ASSETS / "video"
 MODELS = {"vae": AutoencoderKL, "text_encoder": CLIPTextModel, "unet": MultiViewUNet, "controlnet": BevControlNet}
@@ -77,10 +77,17 @@ def load_autoencoder(name: str) -> AutoencoderKL:
 
 def build(kind: Callable[..., Any], arguments: dict[str, Any], section: str) -> Any:
     """A new model from a recipe's section, in which an unknown key is an error."""
-    known = inspect.signature(kind).parameters
+    known = inspect.signature(kind, eval_str=True).parameters
     for key in arguments.keys() - known:
         raise unknown(f"key of {section}", key, known)
-    return kind(**arguments)
+    # YAML leaves 1e-4 as text, as it does a number in quotes.
+    texts = {key: each for key, each in arguments.items() if _has_text(each)}
+    typed = {key: validate(known[key].annotation, each, f"{section}.{key}") for key, each in texts.items()}
+    return kind(**arguments | typed)
+
+
+def _has_text(value: Any) -> bool:
+    return any(map(_has_text, value)) if isinstance(value, list) else isinstance(value, str)
 
 
 def extended(model: Any, changes: dict[str, Any], section: str) -> Any:

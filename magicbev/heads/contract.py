@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from pydantic import PositiveFloat
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from magicbev import hub
@@ -124,7 +124,7 @@ class Head(nn.Module, ABC):
         header = {"format_version": FORMAT_VERSION, "head": name, "info": self.info.model_dump(mode="json")}
         weights = {k: t.half() if half and t.is_floating_point() else t for k, t in self.state_dict().items()}
         with atomic(folder / _WEIGHTS) as aside:
-            save_file({key: tensor.contiguous() for key, tensor in weights.items()}, aside)
+            aside.write_bytes(save({key: tensor.contiguous() for key, tensor in weights.items()}))
         write_json(folder / "config.json", header | {"config": self.saved_config}, indent=2)
         if not (card := folder / "README.md").exists():
             summary = f"A {name} head for magicbev, which judges {self.info.imagery or 'unrecorded'} imagery."

@@ -1,6 +1,6 @@
 """Labels against a judge's detections, one by one, and how far that judge can be trusted on each kind of object."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ BANDS = (12, 20, 30, 50)
 """The far edge of each band of distance, in metres. Nothing beyond the last is checked."""
 
 _NEAR, _SLACK = 2.0, 0.06  # a detection is of a label within 2 m, or further off by this share of its distance
-_LEAST_CASES, _FAINT, _MOST_MISSES, _LEAST_PRECISION, _LEAST_SCORE = 12, 0.3, 0.05, 0.97, 0.3
+_LEAST_CASES, _FAINT, _MOST_MISSES, _LEAST_PRECISION, _LEAST_SCORE = 12, 0.25, 0.05, 0.97, 0.3
+_FALSE_ALARMS = 0.02  # the share of true samples that each of the two faults may be found in
+_PROVEN = 30  # labels of a kind without one miss
 
 
 class Sighting(NamedTuple):
@@ -69,28 +71,20 @@ class Calibration:
 
     @classmethod
     def of(cls, samples: Iterable[Sightings]) -> "Calibration":
-        """Kinds with too few cases are left out, and so are never held against a sample."""
-        labels, detections = defaultdict(list), defaultdict(list)
-        for sample in samples:
-            for each in (each for each in sample.labels if each.is_clear):
-                labels[each.kind].append(each.score)
-            for each in (each for each in sample.detections if each.score >= _LEAST_SCORE):
-                detections[each.kind].append((each.score, each.is_clear))
-        faint = {kind: _FAINT * float(np.median(own)) for kind, own in labels.items() if len(own) >= _LEAST_CASES}
-        faint = {
-            kind: least
-            for kind, least in faint.items()
-            if least and np.less(labels[kind], least).mean() <= _MOST_MISSES
-        }
-        sure = {}
-        for kind, own in detections.items():
-            scores, are_right = np.array(sorted(own, reverse=True)).T
-            ranks = np.arange(1, len(own) + 1)
-            if (
-                good := (are_right.cumsum() >= _LEAST_PRECISION * ranks) & (ranks >= _LEAST_CASES) & (are_right > 0)
-            ).any():
-                sure[kind] = float(scores[good].min())
-        return cls(faint, sure)
+        """A sample has dozens of objects, so beyond each kind's own test, few whole samples may raise a false alarm."""
+        samples = list(samples)
+        faint, sure, allowed = _faint_scores(samples), _sure_scores(samples), int(_FALSE_ALARMS * len(samples))
+        missed = (max((faint[e.kind] for e in own.labels if _is_missed(e, faint)), default=0) for own in samples)
+        imagined = (max((e.score for e in own.detections if _is_imagined(e, sure)), default=0) for own in samples)
+        # The kinds that the judge is least sure of go first, and likewise its lowest scores.
+        least_faint, least_sure = (sorted(each)[-1 - allowed] for each in (missed, imagined))
+        labels = [each for own in samples for each in own.labels if each.is_clear]
+        proven = {kind for kind, count in Counter(each.kind for each in labels).items() if count >= _PROVEN}
+        proven -= {each.kind for each in labels if _is_missed(each, faint)}
+        return cls(
+            {kind: score for kind, score in faint.items() if score > least_faint or kind in proven},
+            {kind: max(score, least_sure + 1e-4) for kind, score in sure.items()},
+        )
 
     def verdict(self, sample: Sightings, source: Sightings | None = None) -> dict[str, Any]:
         """Whether to accept a sample and why not, and how each class's labels fared.
@@ -110,9 +104,37 @@ class Calibration:
             reasons += [_reason("asked for and not drawn", each)] if is_checked and not is_found else []
         for each in sample.detections:
             is_old = any(np.hypot(*np.subtract(each.center, other.center)) < _NEAR for other in phantoms)
-            if not (each.is_clear or is_old) and each.score >= self.sure.get(each.kind, np.inf):
+            if _is_imagined(each, self.sure) and not is_old:
                 reasons.append(_reason("drawn and not asked for", each))
         return {"accepted": not reasons, "reasons": reasons, "objects": dict(objects)}
+
+
+def _faint_scores(samples: list[Sightings]) -> dict[str, float]:
+    scores = defaultdict(list)
+    for each in (each for sample in samples for each in sample.labels if each.is_clear):
+        scores[each.kind].append(each.score)
+    faint = {kind: _FAINT * float(np.median(own)) for kind, own in scores.items() if len(own) >= _LEAST_CASES}
+    return {kind: low for kind, low in faint.items() if low and np.less(scores[kind], low).mean() <= _MOST_MISSES}
+
+
+def _sure_scores(samples: list[Sightings]) -> dict[str, float]:
+    detections, sure = defaultdict(list), {}
+    for each in (each for sample in samples for each in sample.detections if each.score >= _LEAST_SCORE):
+        detections[each.kind].append((each.score, each.is_clear))
+    for kind, own in detections.items():
+        (scores, are_right), ranks = np.array(sorted(own, reverse=True)).T, np.arange(1, len(own) + 1)
+        is_precise = (are_right.cumsum() >= _LEAST_PRECISION * ranks) & (ranks >= _LEAST_CASES) & (are_right > 0)
+        if is_precise.any():
+            sure[kind] = float(scores[is_precise].min())
+    return sure
+
+
+def _is_missed(label: Sighting, faint: dict[str, float]) -> bool:
+    return label.is_clear and label.score < faint.get(label.kind, 0)
+
+
+def _is_imagined(detection: Sighting, sure: dict[str, float]) -> bool:
+    return not detection.is_clear and detection.score >= sure.get(detection.kind, np.inf)
 
 
 def _distances(boxes: Boxes) -> np.ndarray:

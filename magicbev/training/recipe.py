@@ -285,7 +285,7 @@ def load_recipe(path: Path, overrides: Sequence[str] = ()) -> Recipe:
             equals = ""
         if not equals:
             raise InputError(f"Cannot apply the override {override!r}. Write key=value, or section.key=value.")
-    if (task := str(content.get("task"))) not in _RECIPES:
+    if (task := str(content.get("task") or "")) not in _RECIPES:
         raise InputError(f"{path}: {unknown('task', task, _RECIPES)}")
     return validate(_RECIPES[task], content, path)
 

@@ -16,7 +16,7 @@ from magicbev.scene import Observation, Scene, sensing
 from magicbev.storage import cache_folder, digest, write_json
 from magicbev.workflows.judging import Follower, Judge
 
-_VERSION, _FRAMES, _LEAST_FRAMES = 1, 200, 100
+_VERSION, _FRAMES, _LEAST_FRAMES = 2, 200, 100
 _SEED = 10**6  # of the simulator's clips for calibration
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Timeline:
         self.clip, self._skipped = clip, skipped
         self._returns: dict[int, tuple[np.ndarray, bool]] = {}
         self._maps: dict[int, dict[str, np.ndarray]] = {}
+        self._vehicles = lru_cache(1)(self._true_occupancy)
 
     @cached_property
     def steps(self) -> dict[int, int]:
@@ -76,10 +77,7 @@ class Timeline:
                 self._maps[step] = map_lines.true_map(scene)
             tally |= grids.map_tally(prediction.map, self._maps[step])
         if prediction.occupancy is not None or prediction.plan is not None:
-            vehicles, bev_from_ego = (
-                outcomes.occupancy(scene, [scene, *future])[0],
-                np.linalg.inv(scene.rig.ego_from_bev),
-            )
+            vehicles, bev_from_ego = self._vehicles(step), np.linalg.inv(scene.rig.ego_from_bev)
             if prediction.occupancy is not None and step >= _OCCUPANCY_HISTORY and len(vehicles) >= OCCUPANCY_STEPS:
                 tally |= grids.occupancy_tally(prediction.occupancy, vehicles[:OCCUPANCY_STEPS])
             if prediction.plan is not None:
@@ -104,6 +102,9 @@ class Timeline:
                 held = [frames.transform(pose, cloud) for pose in np.linalg.inv(poses) @ poses[0]]
                 result[name] = self.tally(step, Prediction(clouds=held))
         return result
+
+    def _true_occupancy(self, step: int) -> np.ndarray:
+        return outcomes.occupancy(self.scenes[step], [self.scenes[step], *self.after(step, PLAN_STEPS)])[0]
 
     def _can_bus(self, step: int) -> dict[str, np.ndarray] | None:
         return outcomes.with_can_bus(self.scenes[step], self.scenes[:step][::-1], self.after(step)).can_bus

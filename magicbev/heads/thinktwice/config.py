@@ -49,6 +49,11 @@ class ThinkTwiceConfig(Spec):
     """Of training samples. The rest teach it to drive without."""
     part_dropout: Share = 0.0
     """The chance that a sample goes without Look, and likewise without Prediction."""
+    misled_share: Share = 0.0
+    """Of training samples, whose layers start from the coarse plan for another sample's BEV.
+
+    The coarse head soon knows a small set by heart, and layers that see no mistake learn to change nothing.
+    """
     augment: bool = True
     """The images. Samples are mirrored either way."""
     segmentation_weight: NonNegativeFloat = 1.0

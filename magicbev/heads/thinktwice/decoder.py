@@ -51,10 +51,10 @@ class DecoderLayer(nn.Module):
         self.action, self.situation = nn.Linear(4, width), nn.Linear(2 * width, width)
         self.cameras, self.bev, self.imagine = CameraLook(config), BevLook(config), SpatialGru(config.bev_width)
         self.anchors = nn.Linear((PLACES - PLAN_STEPS) * width, width)
-        self.think = nn.Sequential(nn.LayerNorm(4 * width), *mlp(4 * width, width, width, activate_last=True))
+        self.think = mlp(4 * width, width, width, norms=True, activate_last=True)
         self.new_summary = mlp((PLAN_STEPS + 1) * width, width, width)
         self.new_bev = Conditioned(config.bev_width, width, config.bev_width)
-        self.waypoints, self.controls = mlp(2 * width + 4, width, 2), mlp(2 * width + 4, width, 4)
+        self.waypoints, self.controls = (mlp(2 * width + 4, width, outputs, norms=True) for outputs in (2, 4))
         for last in (self.waypoints[-1], self.controls[-1], self.new_bev.second):
             last.get_parameter("weight").data *= 0.1
 
@@ -69,15 +69,20 @@ class DecoderLayer(nn.Module):
         context = self.action(told) + self.place_embedding + situation[:, None]
 
         seen = [self.cameras(places, context, encoded.cameras), self.bev(places, context, encoded.fine)]
-        along, around = (looks * torch.cat(seen, dim=-1)).tensor_split([PLAN_STEPS], dim=1)
-        around = self.anchors(around.flatten(1))[:, None].expand_as(along)
+        along, around = (looks * torch.cat([_normed(each) for each in seen], dim=-1)).tensor_split([PLAN_STEPS], dim=1)
+        around = _normed(self.anchors(around.flatten(1)))[:, None].expand_as(along)
 
         futures = self.imagine(before.bev, actions) + (0 if before.futures is None else before.futures)
         foreseen = predicts * flatten(futures.flatten(0, 1)).unflatten(0, actions.shape[:2])
 
-        thoughts = self.think(torch.cat([foreseen, along, around, context[:, :PLAN_STEPS]], dim=-1))
+        thoughts = self.think(torch.cat([foreseen, along, around, _normed(context[:, :PLAN_STEPS])], dim=-1))
         summary = before.summary + self.new_summary(torch.cat([before.summary, thoughts.flatten(1)], dim=1))
         each = torch.cat([thoughts, summary[:, None].expand_as(thoughts), actions], dim=-1)
         waypoints = before.waypoints.detach() + self.waypoints(each).float().cumsum(dim=1)
         controls = before.controls.detach() + self.controls(each).float()
         return Stage(waypoints, controls, before.bev + self.new_bev(before.bev, summary), summary, futures)
+
+
+def _normed(features: Tensor) -> Tensor:
+    """Each part by itself. Under one norm the largest grows until it drowns the rest, and the layer does nothing."""
+    return functional.layer_norm(features, features.shape[-1:])

@@ -128,7 +128,7 @@ class ThinkTwice(Head):
         # Where the driver's future is unknown, the teacher's stands in.
         truth = labels.waypoints.where(labels.waypoints.isfinite(), taught.waypoints.detach())
         given = first._replace(waypoints=truth, controls=taught.controls.detach())
-        free, forced = self._both_passes(first, given, encoded, state, embedded)
+        free, forced = self._both_passes(self._misled(first, state), given, encoded, state, embedded)
         result |= losses.driving([first, *free], labels) | losses.extras(extras, labels, state)
         result["distillation"] = config.distillation_weight * losses.distillation([first, *free, *forced], taught)
         if forced:
@@ -139,6 +139,12 @@ class ThinkTwice(Head):
         layout = losses.layout(self.layout(encoded.fine), labels.rasters[:, 0])
         result["layout"] = config.layout_weight * layout + self.idle(self.encoder.lidar)
         return result | self._image_losses(samples, [own[0] for own in seen])
+
+    def _misled(self, first: Stage, state: Tensor) -> Stage:
+        if not (self.training and self.config.misled_share):
+            return first
+        is_misled = torch.rand(len(state), 1, 1, 1, device=state.device) < self.config.misled_share
+        return self.coarse(first.bev.roll(1, dims=0).where(is_misled, first.bev), state)[0]
 
     def _both_passes(
         self, first: Stage, given: Stage, encoded: Encoded, state: Tensor, embedded: Tensor
