@@ -73,7 +73,7 @@ def read_pickle(path: Path) -> Any:
     """A file of `torch.save`, if it holds nothing but tensors, plain values, and NumPy numbers and arrays."""
     makers: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(1).__reduce__()[0]]
     names = [(each, f"numpy.{core}.multiarray.{each.__name__}") for each in makers for core in ("core", "_core")]
-    numbers: list[Any] = [*names, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bBhilqefdU")]
+    numbers: list[Any] = [*names, bytes, np.ndarray, np.dtype, *(type(np.dtype(code)) for code in "?bBhilqefdU")]
     try:
         with torch.serialization.safe_globals(numbers):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))

@@ -101,13 +101,19 @@ def test_uniad_and_vidar_need_their_images(tmp_path):
     assert amota > 0.25 > blind[0] and road > 0.7 > blind[1] and error < 0.8 * blind[2]
 
 
-def test_thinktwice_thinks_again_and_brakes_for_what_it_sees():
-    head, stages = load_head("thinktwice"), []
+def test_thinktwice_brakes_for_what_it_sees_even_if_its_coarse_head_does_not(monkeypatch):
+    head, situations = load_head("thinktwice").requires_grad_(False), []
     for boxes in ([], [{"label": "car", "center": [20, 0]}]):
         scene = Scene("day", None, boxes, Rig.nuscenes().cropped(simulator.IMAGE_SIZE))
-        seen = replace(Observation.of(Stage.of(scene).shot(scene)), can_bus={"vel": [7, 0, 0]})
-        stages.append([stage.waypoints[0, -1, 0].item() for stage in head.stages([head.situation(seen, None)[0]])])
-    assert stages[1][-1] < stages[0][-1] - 4 and np.abs(np.diff(stages)).max() > 0.2
+        stage, state = Stage.of(scene), None
+        for moment in (scene.move_ego(-3.5), scene):  # one frame would not tell that the car ahead stands
+            now, state = head.situation(replace(Observation.of(stage.shot(moment)), can_bus={"vel": [7, 0, 0]}), state)
+        situations.append(now)
+    free, blocked = head.stages(situations)[-1].waypoints[:, -1, 0]
+    coarse = head.coarse.forward
+    monkeypatch.setattr(head.coarse, "forward", lambda bev, state: coarse(bev[[0, 0]], state))
+    first, *_, last = (each.waypoints[1, -1, 0] for each in head.stages(situations))
+    assert blocked < 14 and free > 18 and last < first - 2
 
 
 def test_a_view_from_another_seed_lowers_the_consistency(builtin):

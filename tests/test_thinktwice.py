@@ -99,7 +99,9 @@ def test_the_built_in_recipes_train_on_generated_video(drawn_drive, tmp_path):
     second = trained(
         "thinktwice/builtin.yaml", tmp_path / "2", drawn_drive, start_from=str(first), picture_every=2, **cheap
     )
-    first, second = (load_head("thinktwice", each) for each in (first, second))
+    third = trained("thinktwice/builtin-layers.yaml", tmp_path / "3", drawn_drive, start_from=str(second), **cheap)
+    first, second, third = (load_head("thinktwice", each) for each in (first, second, third))
+    torch.testing.assert_close(second.coarse.state_dict(), third.coarse.state_dict())
     torch.testing.assert_close(first.teacher.state_dict(), second.teacher.state_dict())
     encoders = (second.encoder.camera, load_head("bevdet", bevdet))
     torch.testing.assert_close(*(each.image_encoder.state_dict() for each in encoders))

@@ -1,6 +1,7 @@
 """Loading a pipeline's components, strictly. A class named in a file is matched, never imported."""
 
 import inspect
+import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.info import FORMAT_VERSION
 from magicbev.generator.unet import MultiViewUNet
 from magicbev.hub import read_json, require_match
-from magicbev.storage import ASSETS, validate
+from magicbev.storage import ASSETS
 
 BUILTIN, BUILTIN_VIDEO = ASSETS / "generator", ASSETS / "video"
 MODELS = {"vae": AutoencoderKL, "text_encoder": CLIPTextModel, "unet": MultiViewUNet, "controlnet": BevControlNet}
@@ -77,17 +78,20 @@ def load_autoencoder(name: str) -> AutoencoderKL:
 
 def build(kind: Callable[..., Any], arguments: dict[str, Any], section: str) -> Any:
     """A new model from a recipe's section, in which an unknown key is an error."""
-    known = inspect.signature(kind, eval_str=True).parameters
+    known = inspect.signature(kind).parameters
     for key in arguments.keys() - known:
         raise unknown(f"key of {section}", key, known)
-    # YAML leaves 1e-4 as text, as it does a number in quotes.
-    texts = {key: each for key, each in arguments.items() if _has_text(each)}
-    typed = {key: validate(known[key].annotation, each, f"{section}.{key}") for key, each in texts.items()}
-    return kind(**arguments | typed)
+    return kind(**{key: _numeric(value) for key, value in arguments.items()})
 
 
-def _has_text(value: Any) -> bool:
-    return any(map(_has_text, value)) if isinstance(value, list) else isinstance(value, str)
+def _numeric(value: Any) -> Any:
+    """YAML leaves 1e-4 as text, as it does a number in quotes. No model has a setting that is such a text."""
+    if isinstance(value, list):
+        return [_numeric(each) for each in value]
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def extended(model: Any, changes: dict[str, Any], section: str) -> Any:

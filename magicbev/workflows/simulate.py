@@ -7,7 +7,6 @@ from tqdm import tqdm
 from magicbev.data import simulator
 from magicbev.data.nuscenes import DatasetWriter
 from magicbev.viz import overview
-from magicbev.workflows.processes import team
 
 
 def simulate(out: str | Path, clips: int, frames: int = 20, seed: int = 0, eventful: bool = False) -> Path:
@@ -15,8 +14,8 @@ def simulate(out: str | Path, clips: int, frames: int = 20, seed: int = 0, event
     out, drives = Path(out), simulator.simulate(clips, frames, seed, eventful)
     job = {"imagery": "simulator", "simulator": simulator.VERSION, "clips": clips, "frames": frames, "seed": seed}
     job |= {"eventful": True} if eventful else {}
-    with DatasetWriter(out, drives, job, team=team()) as writer:
-        pending, total = writer.pending(), len(writer.journal.own(writer.keys))
+    with DatasetWriter(out, drives, job) as writer:
+        pending, total = writer.pending(), len(writer.keys)
         for clip, frame in tqdm(pending, "Simulating", total, initial=total - len(pending), unit="sample"):
             scene = drives[clip][frame]
             images = scene.images()
