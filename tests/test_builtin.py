@@ -37,9 +37,7 @@ def owners(scene):
     return cast(Rays.from_rig(scene.rig, simulator.IMAGE_SIZE), Solids.cuboids(scene.boxes)).solid.numpy()
 
 
-@pytest.mark.parametrize(
-    ("name", "budget"), [("generator", 14e6), ("video", 3e6), *((name, 4e6) for name in BUNDLED)]
-)
+@pytest.mark.parametrize(("name", "budget"), [("generator", 14e6), ("video", 3e6), *((name, 4e6) for name in BUNDLED)])
 def test_the_weights_fit_their_budget(name, budget):
     assert 1e6 < sum(path.stat().st_size for path in (ASSETS / name).rglob("*") if path.is_file()) <= budget
 

@@ -11,7 +11,7 @@ from diffusers.models.attention_dispatch import AttentionBackendName
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from magicbev import InputError, Rig, Scene
+from magicbev import InputError, MagicBEVPipeline, Rig, Scene
 from magicbev.generator import attention, inputs
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.conventions import LayoutFormat
@@ -166,6 +166,18 @@ def test_offload_hooks_change_nothing(pipe, offload):
     for model in (pipe.text_encoder, pipe.controlnet, pipe.unet, pipe.vae):
         offload(model, torch.device("cpu"))
     assert same(draw(pipe, output_type="pt"), expected)
+
+
+def test_a_loaded_pipeline_folds_its_upsampling_and_draws_the_same(pipe, tiny_model):
+    loaded = MagicBEVPipeline.from_pretrained(tiny_model, device_map="cpu")
+    results, flops = [], []
+    for each in (pipe, loaded):
+        with FlopCounterMode(display=False) as counter:
+            results.append(draw(each))
+        flops.append(counter.get_total_flops())
+    cpu_offload(loaded.unet, torch.device("cpu"))
+    np.testing.assert_allclose([results[1], draw(loaded)], [results[0]] * 2, atol=1e-4)
+    assert flops[1] < flops[0] and loaded.unet.state_dict().keys() == pipe.unet.state_dict().keys()
 
 
 def test_memory_switches_keep_the_neighbour_attention(pipe):

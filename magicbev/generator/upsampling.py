@@ -32,6 +32,7 @@ class FoldedUpsample(nn.Module):
 def fold_upsampling(model: nn.Module) -> None:
     """Put ours in place of each of the model's upsamplers."""
     for block in model.modules():
-        for number, layer in enumerate(getattr(block, "upsamplers", None) or ()):
+        layers = getattr(block, "upsamplers", None) or []
+        for number, layer in enumerate(layers):
             if isinstance(layer, Upsample2D):
-                block.upsamplers[number] = FoldedUpsample(layer.conv)  # type: ignore[index,operator]
+                layers[number] = FoldedUpsample(layer.conv)

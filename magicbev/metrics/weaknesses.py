@@ -36,6 +36,7 @@ def ranked(trials: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         by_setting[trial["setting"]].append(trial)
     baseline = by_setting.pop("baseline")
     rows = [_row(own, baseline) for own in by_setting.values()]
+    rows.sort(key=lambda row: -row["confirmed"])  # which decides among equals
     return sorted(rows, key=lambda row: (row["weakness"] is None, -(row["low"] or 0) - (row["weakness"] or 0)))
 
 

@@ -59,10 +59,10 @@ def predict(
 
     with journal.open():
         samples = [each for own in journal.results(work, len(data.clips), "Predicting", "clip") for each in own]
-        protocol["warnings"] = judge.doubts(data.imagery, [data.clips[0][0].rig])
-        result = {"format_version": FORMAT_VERSION, "protocol": protocol, "samples": samples}
+        warnings = judge.doubts(data.imagery, [data.clips[0][0].rig])
+        result = {"format_version": FORMAT_VERSION, "protocol": protocol | {"warnings": warnings}, "samples": samples}
         if processes.is_main_process:
-            for warning in protocol["warnings"]:
+            for warning in warnings:
                 logging.getLogger(__name__).warning(warning)
             write_json(out / "predictions.json", result)
     return result

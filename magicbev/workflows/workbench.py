@@ -144,8 +144,8 @@ class Workbench:
 
         pipe = self.painter.pipe
         # The built-in model has weights of its own for video. Any other's frames are joined by keyframe attention.
-        model = MagicBEVVideoPipeline(**pipe.components, info=pipe.config["info"])
-        model = "builtin" if self._model in (None, "builtin") else model
+        is_builtin = self._model in (None, "builtin")
+        model = "builtin" if is_builtin else MagicBEVVideoPipeline(**pipe.components, info=pipe.config["info"])
         painter = Painter.of(model, self._layouts, self._device, video=True, **self._drawing)
         painter.pipe.set_progress_bar_config(disable=True)
         return painter

@@ -223,7 +223,11 @@ def test_a_demo_sample_gives_the_originals_inputs(scenes, number, tmp_path):
     name, pixels = f"sample-{number}", torch.linspace(-1, 1, 400).expand(6, 3, 224, 400)
     raster = np.unpackbits(EXPECTED["sample-0.map.200"].numpy(), axis=-1).astype(np.int64)
     sample = {key: INPUTS[f"{name}.{key}"] for key in ("camera_intrinsics", "lidar2camera")}
-    sample |= {"gt_bboxes_3d": INPUTS[f"{name}.boxes"].clone(), "gt_labels_3d": INPUTS[f"{name}.labels"].numpy(), "img": pixels}
+    sample |= {
+        "gt_bboxes_3d": INPUTS[f"{name}.boxes"].clone(),
+        "gt_labels_3d": INPUTS[f"{name}.labels"].numpy(),
+        "img": pixels,
+    }
     sample |= {"gt_masks_bev": raster, "img_aug_matrix": INPUTS["img_aug_matrix.224x400"]}
     metas = {"location": scenes[0].location, "description": scenes[0].prompt, "token": name}
     torch.save(sample | {"metas": metas}, tmp_path / "sample.pth")
