@@ -261,7 +261,7 @@ class MagicBEVPipeline(DiffusionPipeline):
             raise InputError("Give prompt or prompt_embeds, not both.")
         if layout is not None and any(part is not None for part in (bev_map, boxes, rig, scene)):
             raise InputError("A layout takes the place of bev_map, boxes, rig and scene. Give one or the other.")
-        scenes = gather_scenes(prompt, bev_map, boxes, rig, scene)
+        scenes = gather_scenes(prompt, bev_map, boxes, rig, scene if layout is None else Scene())
 
         # 2. Encode the text and the layout, once for all steps.
         prompts = [info.final_prompt(each.prompt, each.location) for each in scenes]

@@ -53,7 +53,7 @@ class Page:
         with gr.Row(equal_height=True):
             self.source = gr.Dropdown(list(self.bench.sources), label="Scene", scale=3, filterable=False)
             self.sample = gr.Number(0, label="Sample", precision=0, minimum=0, min_width=90, visible=False)
-            self.upload = gr.UploadButton("Open a scene file", file_types=[".yaml", ".yml", ".json"], min_width=110)
+            self.upload = gr.UploadButton("Open a scene file", file_types=[".yaml", ".yml", ".json"], min_width=130)
         self.tool = gr.Radio(list(TOOLS), value="Move", label="From above, with the car in white", info=TOOLS["Move"])
         self.label = gr.Dropdown(CLASSES, label="Class to add", filterable=False, visible=False)
         self.layout = gr.Image(elem_id="layout", alt_text="The layout from above", **_STILL | {"buttons": []})

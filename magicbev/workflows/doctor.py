@@ -161,7 +161,7 @@ def _model(name: str, loading: dict[str, Any]) -> Check:
 
     pipe = MagicBEVVideoPipeline.from_pretrained(name, **loading)  # which takes image weights too
     pipe.set_progress_bar_config(disable=True)
-    start, scene = time.perf_counter(), Scene(boxes=[{"label": "car", "center": [12, 0]}])  # type: ignore[arg-type]
+    start, scene = time.perf_counter(), Scene().add_box("car", [12, 0])
     if not np.isfinite(next(pipe.stream([scene], num_inference_steps=1, output_type="np"))).all():
         raise InputError(f"It draws NaN in {pipe.unet.dtype}. Download it again, or load it with dtype=torch.float32.")
     yield "ok", f"one step of {pipe.info.imagery} imagery on {pipe.device}, in {time.perf_counter() - start:.1f} s"
