@@ -178,6 +178,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
 
+def derived_seed(*parts: object) -> int:
+    """A seed that follows from `parts` alone."""
+    return int(digest(*parts)[:12], 16)
+
+
 def cache_folder() -> Path:
     """Where rebuildable files go: `magicbev` in the user's cache folder."""
     return platformdirs.user_cache_path("magicbev")

@@ -168,7 +168,6 @@ def _model(name: str, loading: dict[str, Any]) -> Check:
 
 
 def _head(choice: str) -> Check:
-
     from magicbev.data import simulator
     from magicbev.scene import Observation, sensing
     from magicbev.scene.perception import Beams

@@ -14,7 +14,7 @@ from magicbev.heads import Head
 from magicbev.journal import Journal
 from magicbev.metrics import driving
 from magicbev.scene.perception import STEP
-from magicbev.storage import check_seed, digest, file_name, write_json
+from magicbev.storage import check_seed, derived_seed, file_name, write_json
 from magicbev.viz import pages
 from magicbev.viz.overview import with_plan
 from magicbev.viz.video import write_video
@@ -71,7 +71,7 @@ def drive(
 
     def work(number: int) -> dict[str, Any]:
         course = courses[number]
-        own_seed, video = int(digest(seed, course.name)[:12], 16), f"videos/{file_name(number, course.name)}.mp4"
+        own_seed, video = derived_seed(seed, course.name), f"videos/{file_name(number, course.name)}.mp4"
         return _drive(course, judge, partial(cameras, course, own_seed), out, video)
 
     with journal.open():

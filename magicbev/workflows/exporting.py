@@ -14,7 +14,7 @@ from magicbev.data.sources import Source
 from magicbev.metrics import diversity
 from magicbev.scene import Scene, sensing
 from magicbev.scene.scene import Lazy
-from magicbev.storage import digest, file_name
+from magicbev.storage import derived_seed, file_name
 from magicbev.viz import overview
 from magicbev.viz.video import write_video
 from magicbev.workflows.inspection import Inspector
@@ -80,7 +80,7 @@ class Export:
         attempts, true = [], scene if scene.recording and self._source.imagery == self._info.imagery else None
         for attempt in range(1 + self._job["retries"]):
             if attempt:
-                (images,) = self._painter.draw([scene], [seed := int(digest(seed)[:12], 16)])
+                (images,) = self._painter.draw([scene], [seed := derived_seed(seed)])
             measured = replace(scene, boxes=sensing.measured(scene, None))
             faults = self._inspector.verdict(measured.with_images(images, self._info.keep_width), true)["reasons"]
             attempts.append((len(faults), attempt, images, seed))
@@ -125,7 +125,7 @@ class Export:
         return scene if self._job["prompt"] is None else scene.with_prompt(self._job["prompt"])
 
     def _seed(self, scene: Scene) -> int:
-        return int(digest(self._job["seed"], scene.token)[:12], 16) if scene.token else self._job["seed"]
+        return derived_seed(self._job["seed"], scene.token) if scene.token else self._job["seed"]
 
     def _bar(self, total: int, pending: int) -> tqdm:
         is_quiet = not self._journal.team.is_main_process

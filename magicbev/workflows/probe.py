@@ -90,12 +90,13 @@ def probe(
             warnings.append("With no second judge, a failure may be the generator's. Give --judge.")
         if len(bench.scenes) * seeds < _FEW:
             warnings.append(f"Too few trials to rely on. Use at least {_FEW} scenes, or more seeds.")
-        result = {"format_version": FORMAT_VERSION, "weaknesses": weaknesses.ranked(entries), "trials": entries}
+        ranked = weaknesses.ranked(entries)
+        result = {"format_version": FORMAT_VERSION, "weaknesses": ranked, "trials": entries}
         result["protocol"] = job | {"warnings": warnings}
         if processes.is_main_process:
             for warning in warnings:
                 logger.warning(warning)
-            worst = [row["examples"][0] for row in weaknesses.ranked(entries) if row["examples"]][:_PICTURED]
+            worst = [row["examples"][0] for row in ranked if row["examples"]][:_PICTURED]
             pictured = [journal.read(f"trial-{number}") for number in worst]
             pages.write(out / "report.html", "probe", **result, pictured=pictured)
             write_json(out / "probe.json", result, indent=1)
