@@ -37,10 +37,13 @@ class ResidualBlock(nn.Module):
         super().__init__()
         self.conv1, self.norm1 = nn.Conv2d(inputs, width, 3, stride, 1, bias=False), norm(width)
         self.conv2, self.norm2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), norm(width)
+        # A 1x1 shortcut strides by slicing. oneDNN's own stride corrupts memory when it has few channels, stored last.
+        self._step, stride = (stride, 1) if shortcut == 1 else (1, stride)
         self.shortcut = nn.Conv2d(inputs, width, shortcut, stride, shortcut // 2) if shortcut else nn.Identity()
 
     def forward(self, features: Tensor) -> Tensor:
-        return (self.norm2(self.conv2(self.norm1(self.conv1(features)).relu_())) + self.shortcut(features)).relu_()
+        skipped = self.shortcut(features[..., :: self._step, :: self._step])
+        return (self.norm2(self.conv2(self.norm1(self.conv1(features)).relu_())) + skipped).relu_()
 
 
 class Stages(nn.ModuleList):
