@@ -21,6 +21,7 @@ from magicbev.heads.bevdet.views import UNCHANGED, Geometry
 from magicbev.heads.contract import CROPPED, Example, Head
 from magicbev.heads.layers.blocks import NORMS, Stages
 from magicbev.heads.layers.pooling import PoolIndices, pool
+from magicbev.heads.layers.transfer import sent
 from magicbev.scene import Observation, Prediction
 from magicbev.scene.perception import SEGMENT_CELL, SEGMENT_REACH, SEGMENTS
 from magicbev.storage import validate
@@ -118,16 +119,16 @@ class BEVDet(Head):
     def see(self, observations: Sequence[Observation]) -> list[Frame]:
         """Each observation's image features."""
         geometries = [Geometry.of(observation, self.config) for observation in observations]
-        pixels = torch.from_numpy(np.concatenate([views.input_pixels(each, self.config) for each in observations]))
-        horizons = torch.from_numpy(np.concatenate([geometry.horizons for geometry in geometries])).float()
-        features = self._features(pixels.to(self.device), horizons.to(self.device))
+        pixels = np.concatenate([views.input_pixels(each, self.config) for each in observations])
+        horizons = np.concatenate([geometry.horizons for geometry in geometries])
+        features = self._features(sent(pixels, self.device), sent(horizons, self.device).float())
         parts = features.split([len(observation.rig) for observation in observations])
         return [Frame(*pair) for pair in zip(parts, geometries, strict=True)]
 
     def lift(self, frame: Frame, poses: Geometry, now: Geometry) -> Tensor:
         """The BEV (1, C, y, x) of a frame whose cameras stand at `poses`, in the key frame `now`."""
         # An earlier frame's depth net is told of the current cameras, as the published weights expect.
-        cameras = torch.tensor(now.camera_vectors(UNCHANGED), device=self.device).float()
+        cameras = sent(now.camera_vectors(UNCHANGED), self.device).float()
         matrices = frame.geometry.key_from_pixel(poses.key_from_camera(now), UNCHANGED)
         return self._splat(frame.features, cameras, self.config.frustum.indices(matrices, self.device))[0]
 
@@ -138,7 +139,7 @@ class BEVDet(Head):
             return self.lift(frame, then, now)
         same_rig = np.allclose(now.key_from_camera(now), then.key_from_camera(then), atol=1e-6)
         bev = frame.bev if frame.bev is not None and same_rig else self.lift(frame, now, now)
-        return _warped(bev, then.warp(now, UNCHANGED, self.config)[None].to(bev.device))
+        return _warped(bev, sent(then.warp(now, UNCHANGED, self.config)[None], bev.device))
 
     def _features(self, pixels: Tensor, horizons: Tensor) -> Tensor:
         return self.image_encoder(views.network_input(pixels, horizons, self.config))

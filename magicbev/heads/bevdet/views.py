@@ -9,6 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from magicbev.heads.bevdet.config import Augmentation, BEVDetConfig
+from magicbev.heads.layers.transfer import sent
 from magicbev.scene import Observation, frames
 
 UNCHANGED = np.eye(3)
@@ -111,7 +112,7 @@ def network_input(pixels: Tensor, horizons: Tensor, config: BEVDetConfig) -> Ten
     """(N, C, H, W) from `input_pixels` and `Geometry.horizons`."""
     if config.convention == "bevdet":
         pixels = pixels.flip(-1)  # BEVDet swaps to BGR, and then applies ImageNet's RGB constants
-    mean, spread = torch.tensor([MEAN, SPREAD]).to(pixels.device, non_blocking=True)
+    mean, spread = sent([MEAN, SPREAD], pixels.device).float()
     images = (pixels - mean) / spread
     if config.horizon_input:
         across, down, constant = horizons.T[..., None, None]

@@ -13,6 +13,7 @@ from magicbev.heads.bevdet.networks import ImageEncoder, depth_net
 from magicbev.heads.bevformer.config import EncoderConfig
 from magicbev.heads.bevformer.shots import Shot
 from magicbev.heads.layers.pooling import pool
+from magicbev.heads.layers.transfer import sent
 from magicbev.scene.perception import MAP_REACH
 
 _MULTIPLE = 32
@@ -65,8 +66,8 @@ class ResNetPyramid(nn.Module):
     def forward(self, shot: Shot, device: torch.device) -> tuple[list[Tensor], tuple[int, int], None]:
         """Each level's features (V, C, h, w), and the size of the image that they cover."""
         height, width = shot.pixels.shape[1:3]
-        padding, mean = (0, -width % _MULTIPLE, 0, -height % _MULTIPLE), torch.tensor(views.MEAN[::-1]).to(device)
-        pixels = torch.from_numpy(shot.pixels).to(device)
+        padding, mean = (0, -width % _MULTIPLE, 0, -height % _MULTIPLE), sent(views.MEAN[::-1], device).float()
+        pixels = sent(shot.pixels, device)
         # On a CPU, one camera at a time is as fast and takes a sixth of the memory.
         parts = pixels.split(1 if pixels.is_cpu else len(pixels))
         pyramids = [self.pyramid(functional.pad((part.flip(-1) - mean).permute(0, 3, 1, 2), padding)) for part in parts]
@@ -104,8 +105,7 @@ class LiftingBackbone(nn.Module):
         """The features, the size that they cover, and their lift (1, C, y, x) into cells half as wide as the BEV's."""
         geometry = shot.geometry
         pixels, horizons, cameras = (
-            torch.from_numpy(each).to(device)
-            for each in (shot.pixels, geometry.horizons, geometry.camera_vectors(views.UNCHANGED))
+            sent(each, device) for each in (shot.pixels, geometry.horizons, geometry.camera_vectors(views.UNCHANGED))
         )
         features = self.image_encoder(views.network_input(pixels, horizons.float(), self.config))
         logits, context = self.depth_net(features, cameras.float())

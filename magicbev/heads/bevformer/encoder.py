@@ -14,6 +14,7 @@ from magicbev.heads.bevformer.latent import LatentRendering
 from magicbev.heads.bevformer.shots import Ego, Motion, Shot
 from magicbev.heads.layers.blocks import NORMS, Stages, upsampled
 from magicbev.heads.layers.deformable import DeformableAttention, Shapes, as_image, as_tokens, cell_centres
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.layers.transformer import Layer, mlp
 
 _NEAR = 1e-5
@@ -60,7 +61,7 @@ class SpatialAttention(DeformableAttention):
 
     def forward(self, tokens: Tensor, seen: Seen) -> Tensor:  # type: ignore[override]
         offsets, weights = self.aim(tokens)
-        sides = torch.tensor(seen.shapes).flip(-1)[:, None].to(tokens.device, non_blocking=True)
+        sides = sent(seen.shapes, tokens.device).flip(-1)[:, None]
         total, cameras = torch.zeros_like(tokens, dtype=torch.float32), weights.new_zeros(len(tokens), 1)
         for memory, (cells, pillars) in zip(seen.tokens, seen.sights, strict=True):
             places = pillars.repeat(1, self.layout[-1] // 4, 1)[:, None, None] + offsets.index_select(0, cells) / sides
@@ -129,9 +130,10 @@ class BevEncoder(nn.Module):
         levels, (height, width), lifted = self.backbone(shot, device)
         pairs = zip(levels, self.level_embedding, strict=True)
         tokens = torch.cat([self.narrow(level.flatten(2).mT) + own for level, own in pairs], dim=1)
-        tokens = tokens + self.camera_embedding[torch.from_numpy(shot.places), None]
+        tokens = tokens + self.camera_embedding[sent(shot.places, device), None]
 
-        ground = cell_centres(side, device).double() * SPAN[0] + LOW[0]
+        # On the host, while a GPU is busy with the backbone, since it could not say how many cells there are.
+        ground = cell_centres(side, torch.device("cpu")).double() * SPAN[0] + LOW[0]
         heights = ground.new_tensor([(height, 1) for height in self.config.pillar])
         pillars = torch.cat(torch.broadcast_tensors(ground[:, None], heights), dim=-1)
         sights = []
@@ -139,14 +141,14 @@ class BevEncoder(nn.Module):
             points = pillars @ matrix.T
             places = points[..., :2] / points[..., 2:].clamp(min=_NEAR)
             cells = ((points[..., 2] > _NEAR) & ((places > 0) & (places < 1)).all(dim=-1)).any(dim=1).nonzero()[:, 0]
-            sights.append((cells, places[cells].float()))
+            sights.append((sent(cells, device), sent(places[cells].float(), device)))
         return Seen(shot.ego, tokens, [level.shape[2:] for level in levels], sights, lifted)
 
     def forward(self, seen: Seen, past: Past | None = None) -> Tensor:
         config, like = self.config, self.camera_embedding
         motion = Motion.of(seen.ego, past.ego if past else seen.ego, config.convention)
         earlier = None if past is None or past.bev is None else self.aligned(past.bev, motion)
-        tokens = self.motion(like.new_tensor(motion.vector))
+        tokens = self.motion(sent(motion.vector, like))
         if self.query_embedding is not None:
             tokens = tokens + self.query_embedding.weight
         elif self.lifted is not None:
@@ -155,7 +157,7 @@ class BevEncoder(nn.Module):
 
         # BEVFormer shifts the present map's references too, and without an earlier BEV as well.
         shifts = [motion.shift, motion.shift * (config.convention == "bevformer")]
-        references = cell_centres(config.cells, like.device)[:, None] + like.new_tensor(np.array(shifts))
+        references = cell_centres(config.cells, like.device)[:, None] + sent(shifts, like)
         temporal: dict[str, Any] = {"references": references, "position": self.position_embedding()}
         present = tokens
         for number, layer in enumerate(self.layers):
@@ -168,7 +170,7 @@ class BevEncoder(nn.Module):
 
     def aligned(self, bev: Tensor, motion: Motion) -> Tensor:
         """An earlier BEV on the present grid."""
-        matrix = torch.from_numpy(motion.before_from_now).to(bev.device)
+        matrix = sent(motion.before_from_now, bev.device)
         places = (
             functional.pad(2 * cell_centres(self.config.cells, bev.device).double() - 1, (0, 1), value=1) @ matrix.T
         )

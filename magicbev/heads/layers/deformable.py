@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.layers.transformer import Sizes
 
 Shapes = Sequence[tuple[int, int]]
@@ -29,8 +30,8 @@ def weighted_readings(values: Tensor, shapes: Shapes, places: Tensor, weights: T
         weights: (Q, heads, maps, points).
     """
     values, each = values.float().contiguous(), math.prod(weights.shape[1:])
-    table = torch.tensor([(h, w, sum(math.prod(s) for s in shapes[:i])) for i, (h, w) in enumerate(shapes)]).int()
-    table = table.to(values.device, non_blocking=True).T[..., None].expand(3, *weights.shape[2:])
+    rows = [(h, w, sum(math.prod(s) for s in shapes[:i])) for i, (h, w) in enumerate(shapes)]
+    table = sent(rows, values.device).int().T[..., None].expand(3, *weights.shape[2:])
     size = (_CPU_READINGS if values.is_cpu else _GPU_READINGS) // each + 1
     chunks = zip(places.float().split(size), weights.float().split(size), strict=True)
     if torch.is_grad_enabled() and weights.numel() > _KEPT_READINGS:

@@ -12,6 +12,7 @@ from magicbev.heads.bevdet import views
 from magicbev.heads.bevdet.networks import ImageEncoder, depth_net
 from magicbev.heads.layers.blocks import NORMS, ConvBlock, FpnLss, ResidualBlock, Stages
 from magicbev.heads.layers.pooling import pool
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.thinktwice.config import ThinkTwiceConfig
 from magicbev.heads.thinktwice.inputs import MIRROR, VOXEL_FEATURES, Frame, Seen, Situation
 from magicbev.heads.thinktwice.raster import IMAGE_CLASSES
@@ -52,7 +53,7 @@ class CameraBranch(nn.Module):
     def forward(self, frame: Frame) -> Seen:
         config, geometry, device = self.config, frame.geometry, next(self.parameters()).device
         pixels, horizons, cameras = (
-            torch.from_numpy(np.asarray(each)).to(device, non_blocking=True)
+            sent(np.asarray(each), device)
             for each in (frame.pixels, geometry.horizons, geometry.camera_vectors(views.UNCHANGED))
         )
         features = self.image_encoder(views.network_input(pixels, horizons.float(), config.bevdet))
@@ -87,8 +88,8 @@ class Encoder(nn.Module):
         fused = self.merge(torch.cat(lifts).contiguous(memory_format=torch.channels_last))
         sensed = [number for number, each in enumerate(situations) if each.voxels is not None]
         if self.lidar and sensed:
-            voxels = torch.from_numpy(np.array([situations[number].voxels for number in sensed])).to(fused.device)
-            fused = fused.index_add(0, torch.tensor(sensed).to(fused.device), self.lidar(voxels).to(fused.dtype))
+            voxels = sent(np.array([situations[number].voxels for number in sensed]), fused.device)
+            fused = fused.index_add(0, sent(sensed, fused.device), self.lidar(voxels).to(fused.dtype))
         fused = self.fuse(fused)
         coarse = self.stages(fused)[-1]
         return Encoded(self.output(coarse), self.neck(fused, coarse), self._cameras(situations, seen))
@@ -99,7 +100,7 @@ class Encoder(nn.Module):
         grids = [frame.world_from_ego @ config.ego_from_grid for frame in situation.frames]
         for age, (grid, own) in enumerate(zip(grids[1:], seen[1:], strict=True), 1):
             matrix = (np.linalg.inv(grid) @ grids[0])[None, :2, [0, 1, 3]] / [1, 1, config.reach]
-            places = functional.affine_grid(lifts[0].new_tensor(matrix), list(lifts[0].shape), align_corners=False)
+            places = functional.affine_grid(sent(matrix, lifts[0]), list(lifts[0].shape), align_corners=False)
             lifts[age] = functional.grid_sample(own.lifted.float(), places.float(), align_corners=False)
         return torch.cat(lifts, dim=1).flip(2) if situation.mirrored else torch.cat(lifts, dim=1)
 
@@ -110,4 +111,4 @@ class Encoder(nn.Module):
         for own, each, count in zip(matrices, situations, counts, strict=True):
             own[:count] = each.frames[0].pixel_from_ego @ (MIRROR if each.mirrored else np.eye(4))
         matrices /= np.array([width, height, 1])[:, None]
-        return Cameras(features, features.new_tensor(matrices), features.new_tensor(np.cumsum([0, *counts[:-1]])))
+        return Cameras(features, sent(matrices, features), sent(np.cumsum([0, *counts[:-1]]), features))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from magicbev.heads.layers.deformable import DeformableAttention, weighted_readings
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.layers.transformer import mlp
 from magicbev.heads.thinktwice.config import ThinkTwiceConfig
 from magicbev.heads.thinktwice.encoder import Cameras
@@ -24,11 +25,11 @@ def anchors(state: Tensor) -> Tensor:
     A car that stands has all its waypoints under itself, and would otherwise not see the way clear.
     """
     x, y = (state[:, 1:3] * SPEED).T[..., None]
-    metres = torch.tensor(_ALONG).to(state.device, non_blocking=True)
+    metres = sent(_ALONG, state)
     half_turns = metres * y / (x.square() + y.square()).clamp(min=1)
     headings = torch.stack([half_turns.cos(), half_turns.sin()], dim=-1)
     chords = (metres * torch.sinc(half_turns / torch.pi))[..., None] * headings
-    return torch.cat([torch.tensor(_AROUND).to(state.device, non_blocking=True).expand(len(state), -1, -1), chords], 1)
+    return torch.cat([sent(_AROUND, state).expand(len(state), -1, -1), chords], 1)
 
 
 class CameraLook(nn.Module):
@@ -45,7 +46,7 @@ class CameraLook(nn.Module):
     def forward(self, places: Tensor, context: Tensor, cameras: Cameras) -> Tensor:
         """(B, P, width / 2) for places (B, P, 2) and their context (B, P, width): the mean of the points in sight."""
         (images, rows, columns, _), memory = cameras.features.shape, cameras.features.flatten(0, 2)
-        heights = torch.tensor([(height, 1.0) for height in self.heights]).to(places.device, non_blocking=True)
+        heights = sent([(height, 1.0) for height in self.heights], places.device).float()
         points = torch.cat(torch.broadcast_tensors(places[:, :, None], heights), dim=-1)
         projected = (cameras.place_from_ego[:, None, None] * points[..., None, None, :]).sum(dim=-1)
         spots = projected[..., :2] / projected[..., 2:].clamp(min=_NEAR)

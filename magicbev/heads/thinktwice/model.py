@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from magicbev.errors import InputError
 from magicbev.heads.bevdet import BEVDet
 from magicbev.heads.bevdet.losses import depth_loss
 from magicbev.heads.contract import CROPPED, Example, Head
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.registry import load_any
 from magicbev.heads.thinktwice import inputs, losses
 from magicbev.heads.thinktwice.config import ThinkTwiceConfig
@@ -99,7 +99,7 @@ class ThinkTwice(Head):
         """The coarse plan, and then each layer's."""
         encoded, state = self.encoder(situations, [self._seen(each) for each in situations]), self._state(situations)
         first, embedded, _ = self.coarse(encoded.bev, state)
-        parts = state.new_tensor([look and self.config.look, prediction and self.config.prediction])
+        parts = sent([look and self.config.look, prediction and self.config.prediction], state)
         stages = [first]
         for layer in self.layers:
             stages.append(layer(stages[-1], encoded, state, embedded, self.coarse.flatten, parts.expand(len(state), 2)))
@@ -113,7 +113,7 @@ class ThinkTwice(Head):
         config, situations = self.config, [each.situation for each in samples]
         state = self._state(situations)
         columns = zip(*(each.labels for each in samples), strict=True)
-        labels: Any = Labels(*(torch.from_numpy(np.array(own)).to(self.device).float() for own in columns))  # type: ignore[arg-type]
+        labels: Any = Labels(*(sent(own, self.device).float() for own in columns))  # type: ignore[arg-type]
         taught, extras = self.teacher(labels.rasters[:, 0], state)
         result = {}
         if next(self.teacher.parameters()).requires_grad:
@@ -152,7 +152,7 @@ class ThinkTwice(Head):
         """The layers on their own plans, and with teacher forcing, as one batch."""
         count, cameras = len(state), encoded.cameras
         parts = (torch.rand(count, 2, device=state.device) >= self.config.part_dropout * self.training).float()
-        parts *= parts.new_tensor([self.config.look, self.config.prediction])
+        parts *= sent([self.config.look, self.config.prediction], parts)
         state, embedded, parts, bev, summary, fine, matrices, firsts = (
             torch.cat([each, each])
             for each in (state, embedded, parts, first.bev, first.summary, encoded.fine, *cameras[1:])
@@ -196,4 +196,4 @@ class ThinkTwice(Head):
         return seen
 
     def _state(self, situations: Sequence[Situation]) -> Tensor:
-        return torch.tensor(np.array([each.state for each in situations])).float().to(self.device)
+        return sent([each.state for each in situations], self.device).float()

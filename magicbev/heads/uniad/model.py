@@ -16,6 +16,7 @@ from magicbev.heads.bevformer.head import BevFormerHead
 from magicbev.heads.bevformer.shots import Ego, Shot
 from magicbev.heads.contract import Example
 from magicbev.heads.layers.detection import decoded
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.uniad import published, targets
 from magicbev.heads.uniad.config import UniADConfig
 from magicbev.heads.uniad.mapper import Mapper, MapQueries
@@ -136,7 +137,7 @@ class UniAD(BevFormerHead):
         self, bev: Tensor, agents: Detections, lines: MapQueries, command: str, ego: Ego
     ) -> tuple[Forecast, Tensor]:
         """The agents' paths, and the plan before it avoids collisions."""
-        velocities = torch.cat([agents.codes[:-1, 8:].detach(), agents.codes.new_tensor(ego.velocity[None])])
+        velocities = torch.cat([agents.codes[:-1, 8:].detach(), sent(ego.velocity[None], agents.codes)])
         forecast, placed = self.motion(bev, agents, velocities, lines), bev + self.encoder.position_embedding()
         return forecast, self.planner(placed, forecast.tokens[-1], agents.embeddings[-1], command, ego)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from magicbev.heads.bevformer.config import LOW, SPAN
 from magicbev.heads.layers.deformable import DeformableAttention
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.layers.transformer import Attention, Layer, mlp, sine_positions
 from magicbev.heads.uniad.config import UniADConfig
 from magicbev.heads.uniad.mapper import MapQueries
@@ -71,7 +72,7 @@ class MotionForecaster(nn.Module):
 
     def forward(self, bev: Tensor, agents: Detections, velocities: Tensor, lines: MapQueries) -> Forecast:
         codes = agents.codes.detach()
-        centres, groups = codes[:, None, :2], codes.new_tensor(GROUPS).long()[agents.logits.argmax(dim=1)]
+        centres, groups = codes[:, None, :2], sent(GROUPS, codes.device)[agents.logits.argmax(dim=1)]
         turns, anchors = self.turns(codes), self.anchors[groups]
         ends, position = turned(anchors[:, :, -1], turns), self.place(self._waves(centres))
         own, aligned, placed = self._goals(anchors[:, :, -1], ends, centres)

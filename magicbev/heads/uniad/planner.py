@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from magicbev.heads.bevformer.shots import Ego
 from magicbev.heads.layers.deformable import as_image, as_tokens
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.layers.transformer import Attention, Layer, mlp
 from magicbev.heads.uniad.config import UniADConfig
 from magicbev.scene.perception import CELLS, COMMANDS, OCCUPANCY_CELL, PLAN_STEPS, STEP
@@ -42,11 +43,11 @@ class Planner(nn.Module):
             query + self.position_embedding.weight,
             placed_bev + as_tokens(self.adapter(as_image(placed_bev))),
         )
-        query = query if self.status is None else query + 4 * self.status(told.new_tensor(ego.status))
+        query = query if self.status is None else query + 4 * self.status(sent(ego.status, told))
         for layer in self.layers:
             query = layer(query, {}, {"memory": memory})
         steps = self.steps(query).float().view(PLAN_STEPS, 2)
-        return (steps if self.status is None else 0.3 * steps + STEP * steps.new_tensor(ego.velocity)).cumsum(dim=0)
+        return (steps if self.status is None else 0.3 * steps + STEP * sent(ego.velocity, steps)).cumsum(dim=0)
 
 
 def avoid_collisions(plan: np.ndarray, occupied: np.ndarray, truncate: bool) -> np.ndarray:

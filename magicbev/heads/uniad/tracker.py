@@ -10,6 +10,7 @@ from magicbev.heads.bevformer.config import LOW, SPAN
 from magicbev.heads.bevformer.encoder import Past
 from magicbev.heads.bevformer.shots import Ego
 from magicbev.heads.layers.deformable import DeformableAttention
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.layers.transformer import Attention, Layer, logit, mlp
 from magicbev.heads.uniad.config import UniADConfig
 from magicbev.heads.uniad.proposals import Proposer
@@ -124,8 +125,8 @@ class Tracker(nn.Module):
         """Every layer's in training, and otherwise the last one's."""
         tokens, references, results = slots.content, slots.references, []
         # A proposal is already within a cell or so, and a step of 1 in the logit would be 25 m.
-        scale, low, span = 0.04 if self.proposer else 1, references.new_tensor(LOW), references.new_tensor(SPAN)
-        steps = references.new_tensor([scale, scale, 1])
+        scale, low, span = 0.04 if self.proposer else 1, sent(LOW, references), sent(SPAN, references)
+        steps = sent([scale, scale, 1], references)
         for number, layer in enumerate(self.layers):
             own = {"position": slots.position}
             tokens = layer(tokens, own, own | {"references": references[:, :2], "memory": bev})
@@ -160,7 +161,7 @@ class Tracker(nn.Module):
         parts = zip((slots.position, slots.content), self.updates, self.update_norms, strict=True)
         position, content = (norm(part + update(news)).float() for part, update, norm in parts)
         codes = found.codes.detach()
-        references = (codes[:, :3] - codes.new_tensor(LOW)) / codes.new_tensor(SPAN)
+        references = (codes[:, :3] - sent(LOW, codes)) / sent(SPAN, codes)
         memory, remembered = torch.where(saves[:, None, None], pushed, slots.memory), slots.remembered + saves
         return Slots(
             slots.ids, position, content, references, codes[:, 8:], memory, remembered, slots.ages + 1, slots.misses
@@ -168,8 +169,8 @@ class Tracker(nn.Module):
 
     def _moved(self, slots: Slots, before: Ego, now: Ego) -> Slots:
         """With each reference where its object should be by now."""
-        low, span = slots.references.new_tensor(LOW), slots.references.new_tensor(SPAN)
-        now_from_before = low.new_tensor(np.linalg.inv(now.world_from_bev) @ before.world_from_bev)
+        low, span = sent(LOW, slots.references), sent(SPAN, slots.references)
+        now_from_before = sent(np.linalg.inv(now.world_from_bev) @ before.world_from_bev, low)
         centres = (
             slots.references * span + low + nn.functional.pad(slots.velocities, (0, 1)) * (now.seconds - before.seconds)
         )

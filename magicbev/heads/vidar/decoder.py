@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from magicbev.heads.bevformer.config import LOW, SPAN
 from magicbev.heads.bevformer.encoder import GridPositions, motion_embedding, resampled
 from magicbev.heads.layers.deformable import DeformableAttention, cell_centres
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.layers.transformer import Layer
 from magicbev.heads.vidar.config import ViDARConfig
 from magicbev.scene import frames
@@ -35,10 +36,10 @@ class FutureDecoder(nn.Module):
         else:  # a turn in degrees that jumps by 360
             motion = np.r_[relative[:3, 3], np.diff(np.degrees(frames.heading(poses)) % 360)]
         centres, like = cell_centres(self.config.cells, bev.device), self.memory_embedding
-        matrix, offset = (torch.from_numpy(a).to(bev.device) for a in (relative[:2, :2], relative[:2, 2:].sum(axis=1)))
+        matrix, offset = (sent(a, bev.device) for a in (relative[:2, :2], relative[:2, 2:].sum(axis=1)))
         references = (((centres.double() * SPAN[0] + LOW[0]) @ matrix.T + offset - LOW[0]) / SPAN[0]).float()
 
-        tokens, position = self.motion(like.new_tensor(motion)), self.position_embedding()
+        tokens, position = self.motion(sent(motion, like)), self.position_embedding()
         if self.query_embedding is None:
             tokens = 0.1 * tokens + resampled(bev, 2 * references - 1)
         else:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from magicbev.heads.bevformer.config import LOW, SPAN
 from magicbev.heads.layers.deformable import as_image, as_tokens, cell_centres
+from magicbev.heads.layers.transfer import sent
 from magicbev.heads.vidar.config import ViDARConfig
 from magicbev.scene import Boxes
 
@@ -44,10 +45,10 @@ class Movers(nn.Module):
 
     def carried(self, bev: Tensor, flow: Tensor, later_from_now: np.ndarray, seconds: float) -> Tensor:
         """What to add to the BEV of a later step."""
-        matrix, flow = flow.new_tensor(later_from_now), flow.detach()
+        matrix, flow = sent(later_from_now, flow), flow.detach()
         metres = cell_centres(self.side, bev.device) * SPAN[0] + LOW[0] + flow[:, 1:] * seconds
         places = ((metres @ matrix[:2, :2].T + matrix[:2, 3] - LOW[0]) / SPAN[0] * self.side - 0.5)[:, None]
-        cells = places.floor() + places.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
+        cells = places.floor() + sent([[0, 0], [0, 1], [1, 0], [1, 1]], places)
         shares = (1 - (places - cells).abs()).prod(dim=-1) * ((cells >= 0) & (cells < self.side)).all(dim=-1)
         columns, rows = cells.clamp(0, self.side - 1).long().flatten(0, 1).T
         cargo = functional.pad(functional.pad(self.cargo(bev).float(), (0, 1), value=seconds), (0, 1), value=1)
