@@ -9,6 +9,7 @@ from typer import Argument, Option
 from magicbev.cli.options import (
     BaseModel,
     Data,
+    Fast,
     Guidance,
     Head,
     Heads,
@@ -85,6 +86,7 @@ def drive(
     limit: Annotated[int | None, Option(help="Only the first N routes.", metavar="N")] = None,
     steps: Steps = None,
     guidance: Guidance = None,
+    fast: Fast = False,
     base_model: BaseModel = None,
 ) -> None:
     """Let a planner drive through a source's scenes, in closed loop.
@@ -93,7 +95,7 @@ def drive(
     """
     from magicbev.workflows.drive import drive
 
-    drawing: Any = {"steps": steps, "guidance": guidance, "base_model": base_model}
+    drawing: Any = {"steps": steps, "guidance": guidance, "fast": fast, "base_model": base_model}
     result = drive(source, out, head, images=images, model=model, split=split, seed=seed, limit=limit, **drawing)
     for name, figures in {head: result["overall"], **result["controls"]}.items():
         say(f"{name}: {_listed(figures)}")
@@ -120,13 +122,14 @@ def probe(
     seed: Seed = 0,
     steps: Steps = None,
     guidance: Guidance = None,
+    fast: Fast = False,
     base_model: BaseModel = None,
 ) -> None:
     """Find where a head fails, by changing one factor at a time."""
     from magicbev.workflows.probe import probe
 
     options: Any = {"judge": judge, "factors": factor or (), "scenes": scenes, "seeds": seeds, "seed": seed}
-    options |= {"steps": steps, "guidance": guidance, "base_model": base_model}
+    options |= {"steps": steps, "guidance": guidance, "fast": fast, "base_model": base_model}
     for row in probe(source, out, head, images=images, model=model, split=split, **options)["weaknesses"][:5]:
         say(
             f"{row['setting']}: "

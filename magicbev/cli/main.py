@@ -13,6 +13,7 @@ from magicbev.cli.judging import say
 from magicbev.cli.options import (
     BaseModel,
     ControlNet,
+    Fast,
     Guidance,
     Heads,
     Model,
@@ -61,6 +62,10 @@ def generate(
     judge: Annotated[str, Option(help="The head for --retries.", metavar="NAME[=WEIGHTS]")] = "bevdet",
     steps: Steps = None,
     guidance: Guidance = None,
+    fast: Fast = False,
+    compile: Annotated[
+        bool | None, Option(help="Compile the networks. By default on a GPU, for a long job.", show_default=False)
+    ] = None,
     native_size: Annotated[
         bool, Option("--native-size", help="Write images at the model's size, not the source dataset's.")
     ] = False,
@@ -94,6 +99,8 @@ def generate(
         judge=judge,
         steps=steps,
         guidance=guidance,
+        fast=fast,
+        compile=compile,
         native_size=native_size,
         batch_size=batch_size,
         video=video,

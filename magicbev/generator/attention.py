@@ -55,9 +55,9 @@ class ContextAttnProcessor(SelfAttnProcessor):
     """Each view attends to its context, whose keys and values are projected once for all steps."""
 
     def __call__(self, attn: "Attention", hidden: Tensor, context: Context) -> Tensor:
-        key, value = context.projected.get(attn) or (attn.to_k(context.tokens), attn.to_v(context.tokens))
-        if not torch.is_grad_enabled():
-            context.projected[attn] = key, value
+        # Compiled code that looked itself up in `projected` could not be shared between blocks.
+        kept = {} if torch.is_grad_enabled() or torch.compiler.is_compiling() else context.projected
+        key, value = kept[attn] = kept.get(attn) or (attn.to_k(context.tokens), attn.to_v(context.tokens))
         return attn.to_out[0](self.attend(attn, attn.to_q(hidden), key, value, context.token_bias))
 
 

@@ -1,10 +1,11 @@
 """Both networks as one function of the noisy latents, for the steps of one call."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from magicbev.generator.compiling import Replayed
 from magicbev.generator.context import Context, Past
 from magicbev.generator.controlnet import BevControlNet, Conditioning
 from magicbev.generator.unet import MultiViewUNet
@@ -17,6 +18,7 @@ class Denoiser:
         keyframes: the table (F, K) of a video's window.
         held: how many of its first frames are the same at every step. If they look at no later frame, they go through
             the networks at the first step only.
+        graphs: replay the steps on a GPU.
     """
 
     def __init__(
@@ -27,39 +29,47 @@ class Denoiser:
         keyframes: Tensor | None = None,
         scales: Tensor | None = None,
         held: int = 0,
+        graphs: bool = False,
     ) -> None:
-        self._unet, self._controlnet, self._scales, self._past = unet, controlnet, scales, None
-        context = conditioning.context
+        context, self._past = conditioning.context, None
         if keyframes is not None and unet.config.causal and 0 < held < len(keyframes) and keyframes[:held].max() < held:
             self._past = Past(len(keyframes) * context.views, held * context.views)
             context = replace(context, past=self._past)
-        self._conditioning = replace(conditioning, context=context)
-        self._context = context if keyframes is None else context.in_clips(keyframes)
-        self._first: Tensor | None = None
+        in_clips = context if keyframes is None else context.in_clips(keyframes)
+        whole = _Networks(unet, controlnet, replace(conditioning, context=context), in_clips, scales)
+        each_step = whole if self._past is None else whole.later(self._past)
+        self._first: _Networks | None = whole
+        self._each_step = Replayed(each_step) if graphs else each_step
 
     def __call__(self, sample: Tensor, timestep: Tensor) -> Tensor:
         """The prediction for rows (R, C, h, w), at one timestep or one a row."""
-        past = self._past
+        past, first, self._first = self._past, self._first, None
         if past is None:
-            return self._predict(sample, timestep)
-        if self._first is not None:
-            return past.joined(self, self._predict(past.later(sample), past.later(timestep)))
-        self._first = past.joined(self, self._predict(sample, timestep))
-        self._leave_out(past)
-        return self._first
+            return self._each_step(sample, timestep)
+        rows = first(sample, timestep) if first else self._each_step(past.later(sample), past.later(timestep))
+        return past.joined("prediction", rows)
 
-    def _predict(self, sample: Tensor, timestep: Tensor) -> Tensor:
-        residuals = self._controlnet(sample, timestep, self._conditioning)
-        if self._scales is not None:
-            residuals = [residual * scale for residual, scale in zip(residuals, self._scales, strict=True)]
-        return self._unet(sample, timestep, self._context, residuals)
 
-    def _leave_out(self, past: Past) -> None:
-        whole = self._conditioning
+@dataclass(frozen=True, eq=False)
+class _Networks:
+    unet: MultiViewUNet
+    controlnet: BevControlNet
+    conditioning: Conditioning
+    context: Context
+    scales: Tensor | None
+
+    def __call__(self, sample: Tensor, timestep: Tensor) -> Tensor:
+        residuals = self.controlnet(sample, timestep, self.conditioning)
+        if self.scales is not None:
+            residuals = [residual * scale for residual, scale in zip(residuals, self.scales, strict=True)]
+        return self.unet(sample, timestep, self.context, residuals)
+
+    def later(self, past: Past) -> "_Networks":
+        whole = self.conditioning
         grids = {kind: past.later(grid) for kind, grid in whole.grids.items()}
-        self._conditioning = Conditioning(_later(whole.context, past), past.later(whole.hint), grids)
-        self._context = _later(self._context, past)
-        self._scales = None if self._scales is None else torch.stack([past.later(each) for each in self._scales])
+        conditioning = Conditioning(_later(whole.context, past), past.later(whole.hint), grids)
+        scales = None if self.scales is None else torch.stack([past.later(each) for each in self.scales])
+        return replace(self, conditioning=conditioning, context=_later(self.context, past), scales=scales)
 
 
 def _later(context: Context, past: Past) -> Context:

@@ -52,6 +52,10 @@ class ModelInfo(Trained):
     video: VideoInfo | None = None
     """Of weights that were trained on clips."""
 
+    def steps(self, fast: bool) -> int:
+        """The default number of denoising steps."""
+        return (self.num_inference_steps + 1) // 2 if fast else self.num_inference_steps
+
     def final_prompt(self, prompt: str, location: str = "") -> str:
         """The prompt in the template that the weights were trained on, unless it already is."""
         opening = self.prompt_template.partition("{")[0]

@@ -8,6 +8,7 @@ import torch
 from magicbev import hub
 from magicbev.errors import InputError, unknown
 from magicbev.generator import checkpoints, magicdrive, patches
+from magicbev.generator.upsampling import fold_upsampling
 
 
 def load(
@@ -70,6 +71,12 @@ def load(
         if part not in components:
             components[part] = checkpoints.load_component(folder, part, dtype=dtype, variant=variant)
     return {**components, "info": info}, device
+
+
+def lay_out(*models: torch.nn.Module) -> None:
+    """Make the models faster at drawing. Their results and their saved weights stay the same."""
+    for model in models:
+        fold_upsampling(model.to(memory_format=torch.channels_last))
 
 
 def _check_kind(name: str | Path, info: dict[str, Any], draws_video: bool) -> None:

@@ -1,6 +1,7 @@
 """The pipeline: a prompt, a BEV map and 3D boxes in, consistent surround views out."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,16 +21,16 @@ from magicbev import hub
 from magicbev.errors import InputError, require_extra, unknown
 from magicbev.generator import checkpoints, editing, loading
 from magicbev.generator import latents as codec
+from magicbev.generator.compiling import compile_blocks
 from magicbev.generator.controlnet import BevControlNet
 from magicbev.generator.conventions import LayoutFormat
-from magicbev.generator.denoiser import Denoiser
 from magicbev.generator.given import Given
+from magicbev.generator.guidance import Guidance
 from magicbev.generator.info import ModelInfo
 from magicbev.generator.inputs import batch_size, gather_scenes
 from magicbev.generator.layout import Layout
 from magicbev.generator.sampling import Stepper
 from magicbev.generator.unet import MultiViewUNet
-from magicbev.generator.upsampling import fold_upsampling
 from magicbev.scene import Crop, Scene
 from magicbev.scene.doubts import doubts
 from magicbev.storage import validate
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 Generators = torch.Generator | list[torch.Generator] | None
 _OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+_FAST_GUIDED_SHARE = 0.3  # of the steps: the first ones, which settle what is where
 
 
 @dataclass
@@ -82,7 +84,7 @@ class MagicBEVPipeline(DiffusionPipeline):
             scheduler=scheduler,
         )
         self.info = validate(ModelInfo, info or {}, "The model's info")
-        self._interrupt = False
+        self._interrupt = self._compiled = False
 
     @property
     def info(self) -> ModelInfo:
@@ -128,8 +130,7 @@ class MagicBEVPipeline(DiffusionPipeline):
         components, device = loading.load(pretrained_model_name_or_path, cls.draws_video, **options)
         pipe = cls(**components).to(device, silence_dtype_warnings=True)
         pipe.register_to_config(_name_or_path=str(pretrained_model_name_or_path))
-        for model in (pipe.vae, pipe.unet, pipe.controlnet):
-            fold_upsampling(model.to(memory_format=torch.channels_last))
+        loading.lay_out(pipe.vae, pipe.unet, pipe.controlnet)
         return pipe
 
     @classmethod
@@ -157,6 +158,16 @@ class MagicBEVPipeline(DiffusionPipeline):
             require_extra("xformers", "That attention backend")
         self.unet.set_attention_backend(backend)
         self.controlnet.set_attention_backend(backend)
+
+    def compile(self, **options: Any) -> None:
+        """Compile the networks' blocks with `torch.compile`'s `options`, and on a GPU replay steps as CUDA graphs.
+
+        The first calls wait for the compiler. Hooks on the networks do not see the steps that are replayed.
+        """
+        if not self._compiled:
+            for model in (self.unet, self.controlnet, self.vae.decoder):
+                compile_blocks(model, **options)
+        self._compiled = True
 
     def encode_prompt(self, prompts: Sequence[str]) -> Tensor:
         """(B, tokens, C) embeddings of final texts, which are not put into the template."""
@@ -210,6 +221,7 @@ class MagicBEVPipeline(DiffusionPipeline):
         layout: Layout | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
+        fast: bool = False,
         negative_prompt: str | Sequence[str] = "",
         num_images_per_prompt: int = 1,
         generator: Generators = None,
@@ -239,6 +251,7 @@ class MagicBEVPipeline(DiffusionPipeline):
             scene: all four at once. Any of them that is given as well replaces the scene's.
             layout: ready layout tensors, in place of all but the prompt.
             num_inference_steps, guidance_scale: by default the checkpoint's. Guidance of 1 or less is off.
+            fast: approximate. Only the first 30% of the steps are guided, and by default there are half as many.
             generator: one for each result makes each independent of its batch.
             guess_mode: weight the ControlNet's residuals from 0.1 (finest) to 1, on the conditional half alone.
             null_camera: use the learned null camera. This turns guidance off.
@@ -252,7 +265,7 @@ class MagicBEVPipeline(DiffusionPipeline):
         """
         # 1. Check.
         info, device = self.info, self._execution_device
-        steps = info.num_inference_steps if num_inference_steps is None else num_inference_steps
+        steps = info.steps(fast) if num_inference_steps is None else num_inference_steps
         guidance = info.guidance_scale if guidance_scale is None else guidance_scale
         guided = guidance > 1 and not null_camera
         wanted = getattr(callback_on_step_end, "tensor_inputs", callback_on_step_end_tensor_inputs)
@@ -263,7 +276,7 @@ class MagicBEVPipeline(DiffusionPipeline):
             raise InputError("A layout takes the place of bev_map, boxes, rig and scene. Give one or the other.")
         scenes = gather_scenes(prompt, bev_map, boxes, rig, scene if layout is None else Scene())
 
-        # 2. Encode the text and the layout, once for all steps.
+        # 2. Prepare the text and the layout.
         prompts = [info.final_prompt(each.prompt, each.location) for each in scenes]
         texts = {"prompt": self.encode_prompt(prompts) if prompt_embeds is None else prompt_embeds}
         if guided:
@@ -276,10 +289,7 @@ class MagicBEVPipeline(DiffusionPipeline):
         count = batch_size({"the scenes": len(layout), **{name: len(text) for name, text in texts.items()}})
         count *= num_images_per_prompt
         layout = (layout.without_cameras() if null_camera else layout).repeated(count // len(layout))
-        halves = Layout.join([layout.unconditional(zero_map_guidance), layout]) if guided else layout
         text = self._join_texts(list(texts.values()), count)
-        conditioning = self.controlnet.encode(halves, text, 1 if keyframes is None else len(keyframes))
-        scales = self._residual_scales(controlnet_conditioning_scale, guess_mode, guided, len(conditioning.hint))
 
         # 3. Prepare the schedule and the noise.
         stepper = Stepper(self.scheduler, steps, device, eta=eta, generator=generator)
@@ -289,17 +299,16 @@ class MagicBEVPipeline(DiffusionPipeline):
 
         # 4. Denoise.
         held = given.held if keyframes is not None and len(keyframes) == count else 0
-        denoiser = Denoiser(self.unet, self.controlnet, conditioning, keyframes, scales, held)
+        steering = guidance, zero_map_guidance, controlnet_conditioning_scale, guess_mode
+        guide = Guidance(self.unet, self.controlnet, layout, text, *steering, keyframes, held, self._replays)
+        guided_steps = guided * math.ceil(len(stepper.timesteps) * (_FAST_GUIDED_SHARE if fast else 1))
         self._interrupt = False
         for index, timestep in enumerate(self.progress_bar(stepper.timesteps)):
+            if index in (0, guided_steps):
+                predict = guide.predictor(index < guided_steps)
             latents = given.before_step(index, latents)
-            sample, times = given.in_input(self.scheduler.scale_model_input(latents, timestep), timestep)
-            sample, times = sample.flatten(0, 1).repeat(1 + guided, 1, 1, 1), times.flatten()
-            predictions = denoiser(sample, times.repeat(1 + guided) if len(times) > 1 else times).view(
-                -1, *latents.shape
-            )
-            noise_pred = predictions[0].lerp(predictions[1], guidance) if guided else predictions[0]
-            noise_pred = given.in_prediction(index, noise_pred)
+            shown = given.in_input(self.scheduler.scale_model_input(latents, timestep), timestep)
+            noise_pred = given.in_prediction(index, predict(*shown))
             latents = stepper.step(index, noise_pred, latents)
             if callback_on_step_end is not None:
                 tensors = {"latents": latents, "noise_pred": noise_pred}
@@ -347,18 +356,14 @@ class MagicBEVPipeline(DiffusionPipeline):
         for name in set(tensors).difference(self._callback_tensor_inputs):
             raise unknown("callback tensor", name, self._callback_tensor_inputs)
 
+    @property
+    def _replays(self) -> bool:
+        """Offloaded weights move, which a graph cannot follow."""
+        return self._compiled and self.unet.device.type == "cuda" and not hasattr(self.unet, "_hf_hook")
+
     def _join_texts(self, texts: list[Tensor], count: int) -> Tensor:
         shapes, width = [tuple(text.shape[1:]) for text in texts], self.unet.config.cross_attention_dim
         if set(shapes) != {(shapes[0][0], width)}:
             raise InputError(f"Prompt embeddings must be (B, tokens, {width}), with as many tokens each. Got {shapes}.")
         texts = [text.to(self._execution_device, self.controlnet.dtype) for text in texts]
         return torch.cat([text.repeat_interleave(count // len(text), dim=0) for text in texts])
-
-    def _residual_scales(self, scale: float, guess_mode: bool, guided: bool, rows: int) -> Tensor | None:
-        """(residuals, rows, 1, 1, 1) factors, or None if they are all 1."""
-        if scale == 1 and not guess_mode:
-            return None
-        scales = scale * torch.logspace(-guess_mode, 0, len(self.controlnet.output_convs))[:, None].repeat(1, rows)
-        if guess_mode and guided:
-            scales[:, : rows // 2] = 0
-        return scales[..., None, None, None].to(self._execution_device, self.unet.dtype)

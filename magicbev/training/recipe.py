@@ -41,7 +41,7 @@ Cases = Annotated[list[Annotated[str, AfterValidator(_case)]], _LISTED]
 Size = tuple[PositiveInt, PositiveInt]
 
 MAY_CHANGE = frozenset(
-    {"steps", "decay_share", "batch_size", "accumulation", "precision", "workers", "gradient_checkpointing"}
+    {"steps", "decay_share", "batch_size", "accumulation", "precision", "workers", "gradient_checkpointing", "compile"}
     | {"save_every", "keep", "picture_every", "trackers", "data_licence", "base_licence", "kept_frames"}
 )
 """The keys that may differ when a run is resumed."""
@@ -158,6 +158,8 @@ class GeneratorRecipe(DataRecipe, SimulatorRecipe):
     """Patterns of exceptions to those."""
     lora: Lora | None = None
     gradient_checkpointing: bool = False
+    compile: bool = False
+    """Compile the networks' blocks, which takes some minutes at the start."""
 
     # What the checkpoint records. See `ModelInfo`.
     image_size: Size | None = None
@@ -218,6 +220,7 @@ class Generation(Spec):
     limit: PositiveInt | None = None
     steps: PositiveInt | None = None
     guidance: NonNegativeFloat | None = None
+    fast: bool | None = None
     batch_size: PositiveInt | None = None
     video: bool | None = None
 

@@ -1,6 +1,7 @@
 """Drawing what a dataset writer still lacks: sample by sample, or clip by clip as video."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -33,18 +34,22 @@ class Export:
             writer.summary = self._diversity
 
     def samples(self, batch_size: int) -> None:
-        """Each frame apart from the others. Its seed depends on neither its batch nor its place in the job."""
+        """Each frame apart from the others. Its seed depends on neither its batch nor its place in the job.
+
+        A batch is written while the next is drawn.
+        """
         pending = self._writer.pending()
-        with self._bar(len(self._journal.own(self._writer.keys)), len(pending)) as bar:
+        with self._bar(len(self._journal.own(self._writer.keys)), len(pending)) as bar, ThreadPoolExecutor(1) as scribe:
+            written = scribe.submit(self._add_all, [], bar)
             for start in range(0, len(pending), batch_size):
                 keys = pending[start : start + batch_size]
                 scenes = [self._scene(key) for key in keys]
                 seeds = [self._seed(scene) for scene in scenes]
-                for key, scene, images, seed in zip(
-                    keys, scenes, self._painter.draw(scenes, seeds), seeds, strict=True
-                ):
-                    self._add(key, scene, *self._retried(scene, images, seed))
-                    bar.update()
+                drawn = zip(keys, scenes, self._painter.draw(scenes, seeds), seeds, strict=True)
+                samples = [(key, scene, *self._retried(scene, images, seed)) for key, scene, images, seed in drawn]
+                written.result()
+                written = scribe.submit(self._add_all, samples, bar)
+            written.result()
 
     def clips(self) -> None:
         """Each clip as video, streamed to disk. One that was stopped midway is drawn again from its start."""
@@ -88,6 +93,11 @@ class Export:
                 break
         count, _, images, seed = min(attempts)
         return images, {"seed": seed, "attempts": len(attempts), "accepted": not count}
+
+    def _add_all(self, samples: list[Any], bar: tqdm) -> None:
+        for sample in samples:
+            self._add(*sample)
+            bar.update()
 
     def _add(self, key: Key, scene: Scene, images: Sequence[Image.Image], details: dict[str, Any]) -> None:
         size, keep = self._info.image_size, self._info.keep_width

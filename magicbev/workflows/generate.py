@@ -35,6 +35,7 @@ def generate(
     judge: str | Head = "bevdet",
     native_size: bool = False,
     batch_size: int = 1,
+    compile: bool | None = None,
     video: bool = False,
     frame_rate: float | None = None,
     keep_first: bool = False,
@@ -45,13 +46,14 @@ def generate(
     Run again, it resumes. Under `accelerate launch` each process draws some of it.
 
     Args:
-        model, drawing: the generator, and the options of `Painter.of`, such as `steps` and `guidance`.
+        model, drawing: the generator, and the options of `Painter.of`, such as `steps` and `fast`.
         prompt: replaces each scene's own.
         every: only every so many frames of each clip.
         limit: only the source's first so many samples.
         variants: draw so many variants of each clip, in its place.
         retries, judge: draw a sample that this head rejects again with a new seed, up to so many times.
         native_size: write a dataset source's images as the model drew them, not at the source's size.
+        compile: whether to compile the networks. By default on a GPU, for 10,000 denoising steps or more.
         video: draw each clip's frames as one world, and write an MP4 of each.
         frame_rate: of the video. By default the one that the weights were trained at, or else the source's.
         keep_first: start each clip of the video from the source's own images.
@@ -89,6 +91,7 @@ def generate(
         job |= {"retries": retries, "judge": inspector.record}
     clips = layouts.clips if variants is None else varied(layouts, variants, seed, info.imagery).clips
     with DatasetWriter(out, clips, job, layouts.dataset, processes) as writer:
+        painter.prepare(sum(map(len, clips)) // processes.num_processes, compile)
         export = Export(painter, writer, layouts, inspector)
         export.clips() if video else export.samples(batch_size)
     return out

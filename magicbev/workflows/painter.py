@@ -1,16 +1,22 @@
 """The generator that a command draws with, checked against the layouts that it is to draw."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from PIL import Image
+from torch.utils._triton import has_triton
 
 from magicbev.data.sources import Source
 from magicbev.errors import InputError, unknown
 from magicbev.scene import Scene
 from magicbev.storage import digest
+
+logger = logging.getLogger(__name__)
+
+_COMPILED_STEPS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +36,7 @@ class Painter:
         video: bool = False,
         steps: int | None = None,
         guidance: float | None = None,
+        fast: bool = False,
         device_map: str | None = None,
         **loading: Any,
     ) -> "Painter":
@@ -37,6 +44,7 @@ class Painter:
 
         Args:
             steps, guidance: by default the model's.
+            fast: approximate, as the pipeline's `fast` does.
             loading: arguments of the pipeline's `from_pretrained`.
         """
         # Here, so that a command which only renders does not wait for diffusers.
@@ -54,9 +62,9 @@ class Painter:
         elif model.draws_video != video:
             raise InputError(f"With video={video}, the pipeline must be a {kind.__name__}.")
         pipe.set_progress_bar_config(leave=False, desc="Denoising")
-        steps = pipe.info.num_inference_steps if steps is None else steps
+        steps = pipe.info.steps(fast) if steps is None else steps
         guidance = pipe.info.guidance_scale if guidance is None else guidance
-        painter = cls(pipe, {"num_inference_steps": steps, "guidance_scale": guidance})
+        painter = cls(pipe, {"num_inference_steps": steps, "guidance_scale": guidance, "fast": fast})
         for clip in layouts.clips if pipe.info.rigs == "nuscenes" else ():
             painter.require_rig(clip[0], clip.name)
         return painter
@@ -78,6 +86,15 @@ class Painter:
         """Each scene's views, which depend on its own seed alone."""
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         return self.pipe(scene=scenes, generator=generators, **self.options, **options).images
+
+    def prepare(self, scenes: int, compile: bool | None) -> None:
+        """Compile the networks if asked to, or by default if a GPU has enough steps ahead to earn back the wait."""
+        is_worth_it = (
+            self.pipe.device.type == "cuda" and scenes * self.options["num_inference_steps"] >= _COMPILED_STEPS
+        )
+        if is_worth_it and has_triton() if compile is None else compile:
+            logger.info("Compiling the networks, which takes some minutes. --no-compile starts at once.")
+            self.pipe.compile()
 
     def can_draw(self, scene: Scene) -> bool:
         """Whether the model follows this scene's rig."""
@@ -109,5 +126,6 @@ class Painter:
             "keep_width": info.keep_width,
             "steps": self.options["num_inference_steps"],
             "guidance": self.options["guidance_scale"],
+            "fast": self.options["fast"],
             "scheduler": type(pipe.scheduler).__name__,
         }

@@ -13,6 +13,7 @@ from magicbev.cards import Provenance
 from magicbev.data import simulator
 from magicbev.errors import InputError
 from magicbev.generator import latents
+from magicbev.generator.compiling import compile_blocks
 from magicbev.generator.conventions import is_like_nuscenes
 from magicbev.generator.keyframes import keyframe_table
 from magicbev.generator.layout import Layout
@@ -44,6 +45,8 @@ class GeneratorTask(Task):
         if recipe.gradient_checkpointing:
             self.unet.enable_gradient_checkpointing()
             self.controlnet.enable_gradient_checkpointing()
+        for model in (self.unet, self.controlnet) if recipe.compile else ():
+            compile_blocks(model)
         video = pipe.info.video
         table = keyframe_table(video.keyframes, video.window, video.window) if video else None
         self.register_buffer("keyframes", table, persistent=False)
