@@ -9,14 +9,19 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
+from torchvision import models
 
 from magicbev import MagicBEVVideoPipeline, Rig, Scene, load_head
 from magicbev.data import simulator
 from magicbev.data.nuscenes.reader import read_record
 from magicbev.generator import denoiser
+from magicbev.generator.convolution import WideConv
+from magicbev.generator.loading import lay_out
+from magicbev.heads.bevformer import convolution
 from magicbev.heads.bevformer.shots import Shot
 from magicbev.heads.layers import pooling
 from magicbev.heads.layers.blocks import NORMS, ResidualBlock
+from magicbev.heads.layers.folding import resnet_stages
 from magicbev.heads.registry import head_class
 from magicbev.heads.uniad.tracker import State
 from magicbev.scene import Observation
@@ -73,6 +78,36 @@ def test_its_unguided_steps_predict_what_the_conditional_half_would(pipe, option
 def test_a_dataset_records_that_it_is_fast(pipe, tmp_path):
     record = read_record(generate("sim:1", tmp_path, pipe, limit=1, fast=True))
     assert (record["fast"], record["steps"]) == (True, 1)
+
+
+@pytest.mark.parametrize("size", [(4, 7), (1, 1), (14, 25), (28, 50), (33, 130), (2, 1100)])
+@torch.no_grad()
+def test_a_wide_convolution_is_the_plain_one(size):
+    conv, features = torch.nn.Conv2d(256, 260, 3, padding=1), torch.randn(3, 256, *size)
+    expected = conv(features)
+    lay_out(conv)
+    assert type(conv) is WideConv and not torch.equal(conv(features), expected)
+    torch.testing.assert_close(conv(features), expected, atol=3e-5, rtol=0)
+
+
+def test_both_ways_of_the_deformable_convolution_agree_forward_and_backward(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(convolution, "_CPU_NUMBERS", 1000)
+    shapes = (2, 6, 5, 7), (2, 18, 5, 7), (2, 9, 5, 7), (4, 6, 3, 3), (4,)
+    inputs = [(2 * torch.randn(shape)).requires_grad_() for shape in shapes]
+    ours, theirs = (each(*inputs) for each in (convolution._by_readings, convolution._by_torchvision))
+    results = [(each, *torch.autograd.grad(each.sin().sum(), inputs)) for each in (ours, theirs)]
+    torch.testing.assert_close(*results, atol=2e-2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+@pytest.mark.parametrize("training", [False, True])
+def test_folded_norms_give_torchvisions_features(name, training):
+    torch.manual_seed(0)
+    resnet, images = models.get_model(name).double(), torch.randn(2, 3, 64, 64).double()
+    resnet(images)  # so that the statistics are not the plain ones
+    expected = torch.nn.Sequential(*list(resnet.train(training).children())[:-2])(images)
+    torch.testing.assert_close(resnet_stages(resnet, images)[-1], expected)
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from magicbev.errors import unknown
 from magicbev.generator.context import Context, attention_bias
 
+_CPU_TOKENS = 1100
+
 
 class SelfAttnProcessor:
     """Each view attends to itself."""
@@ -191,5 +193,12 @@ class ViewBlock(nn.Module):
         hidden = hidden + self.attn2(self.norm2(hidden), context)
         if self.neighbour_attn is not None:
             hidden = hidden + self.connector(self.neighbour_attn(self.neighbour_norm(hidden), context))
-        hidden = hidden + self.ff(self.norm3(hidden))
+        hidden = hidden + self._feed_forward(hidden)
         return hidden if self.temporal is None else hidden + self.temporal(hidden, context)
+
+    def _feed_forward(self, hidden: Tensor) -> Tensor:
+        """It is eight times as wide inside, so a CPU takes as many tokens at a time as stay in its cache."""
+        if not hidden.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return self.ff(self.norm3(hidden))
+        parts = hidden.flatten(0, 1).split(_CPU_TOKENS)
+        return torch.cat([self.ff(self.norm3(part)) for part in parts]).view(hidden.shape)

@@ -6,6 +6,7 @@ that none of its layers runs at full resolution.
 
 import math
 
+import torch
 from diffusers import AutoencoderKL
 from torch import Tensor
 from torch.nn import functional
@@ -32,5 +33,8 @@ def encode_pixels(vae: AutoencoderKL, pixels: Tensor) -> Tensor:
 
 
 def decode(vae: AutoencoderKL, latents: Tensor) -> Tensor:
-    """The inverse of `encode`."""
-    return functional.pixel_shuffle(vae.decode(latents / vae.config.scaling_factor).sample, patch_size(vae))
+    """The inverse of `encode`. On a CPU, one image at a time is quicker and takes less memory."""
+    parts = (latents / vae.config.scaling_factor).split(
+        1 if latents.is_cpu and not torch.is_grad_enabled() else len(latents)
+    )
+    return functional.pixel_shuffle(torch.cat([vae.decode(part).sample for part in parts]), patch_size(vae))

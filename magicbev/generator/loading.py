@@ -8,6 +8,7 @@ import torch
 from magicbev import hub
 from magicbev.errors import InputError, unknown
 from magicbev.generator import checkpoints, magicdrive, patches
+from magicbev.generator.convolution import use_wide_convs
 from magicbev.generator.upsampling import fold_upsampling
 
 
@@ -74,9 +75,10 @@ def load(
 
 
 def lay_out(*models: torch.nn.Module) -> None:
-    """Make the models faster at drawing. Their results and their saved weights stay the same."""
+    """Make the models quicker at drawing. Their saved weights stay the same, and but for rounding their results."""
     for model in models:
         fold_upsampling(model.to(memory_format=torch.channels_last))
+        use_wide_convs(model)
 
 
 def _check_kind(name: str | Path, info: dict[str, Any], draws_video: bool) -> None:

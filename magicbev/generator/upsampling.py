@@ -21,7 +21,7 @@ class FoldedUpsample(nn.Module):
         doubled = tuple(2 * side for side in hidden.shape[2:])
         size = tuple(output_size or doubled)
         # An adapter or an offload hook acts only when the convolution itself is called.
-        if size != doubled or type(self.conv) is not nn.Conv2d or self.conv.weight.is_meta:
+        if size != doubled or not isinstance(self.conv, nn.Conv2d) or self.conv.weight.is_meta:
             return self.conv(functional.interpolate(hidden, size))
         kernel = functional.pad(self.conv.weight.float().flip(2, 3), (1, 1, 1, 1))
         kernel = kernel[:, :, 1:] + kernel[:, :, :-1]

@@ -7,6 +7,7 @@ from torchvision import models
 from magicbev.errors import InputError
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.layers.blocks import NORMS, ConvBlock, Fpn, FpnLss, Norm, ResidualBlock, Stages, upsampled
+from magicbev.heads.layers.folding import resnet_stages
 from magicbev.scene import CLASSES
 from magicbev.scene.perception import SEGMENTS
 
@@ -54,9 +55,11 @@ class ImageEncoder(nn.Module):
         """The finer and the coarser feature map."""
         if self._name == "small":
             return self.backbone(self.stem(images))
+        if self._name.startswith("resnet"):
+            return resnet_stages(self.backbone, images)[-2:]
         outputs = [images := layer(images) for layer in self.backbone.children()]
         # Swin's stages alternate with its merging layers, and put channels last.
-        return [outputs[i].permute(0, 3, 1, 2) for i in (-3, -1)] if self._name.startswith("swin") else outputs[-2:]
+        return [outputs[i].permute(0, 3, 1, 2) for i in (-3, -1)]
 
     def forward(self, images: Tensor) -> Tensor:
         return self.neck(*self.stages(images))

@@ -1,6 +1,8 @@
 """From an observation to the network's input: resized or augmented images, and the geometry that goes with them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cv2
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from magicbev.heads.bevdet.config import Augmentation, BEVDetConfig
 from magicbev.heads.layers.transfer import sent
-from magicbev.scene import Observation, frames
+from magicbev.scene import Crop, Observation, frames
 
 UNCHANGED = np.eye(3)
 MEAN, SPREAD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -94,13 +96,19 @@ class Geometry:
         return depth.unflatten(1, size)
 
 
+def fitted(observation: Observation, size: tuple[int, int]) -> list[Any]:
+    """Its images, resized and cut side by side: on one thread that takes longer than a GPU's networks do."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        images = (image.convert("RGB") for image in observation.images)
+        return list(threads.map(Crop.apply, observation.rig.crops(size), images))
+
+
 def input_pixels(observation: Observation, config: BEVDetConfig, changes: np.ndarray | None = None) -> np.ndarray:
     """(V, H, W, 3) bytes."""
+    if changes is None:
+        return np.stack(fitted(observation, config.input_size))
     views, crops = [], observation.rig.crops(config.input_size)
     for view, (image, crop) in enumerate(zip(observation.images, crops, strict=True)):
-        if changes is None:
-            views.append(np.array(crop.apply(image.convert("RGB"))))
-            continue
         whole = np.array(image.convert("RGB").resize(crop.scaled[::-1], Image.Resampling.BICUBIC))
         # OpenCV counts from the first pixel's centre, and we from its corner.
         matrix = _shift(-0.5, -0.5) @ changes[view] @ _shift(0.5 - crop.window[0], 0.5 - crop.window[1])

@@ -11,27 +11,14 @@ from magicbev.heads.bevdet import views
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.networks import ImageEncoder, depth_net
 from magicbev.heads.bevformer.config import EncoderConfig
+from magicbev.heads.bevformer.convolution import DeformableConv
 from magicbev.heads.bevformer.shots import Shot
+from magicbev.heads.layers.folding import resnet_stages
 from magicbev.heads.layers.pooling import pool
 from magicbev.heads.layers.transfer import sent
 from magicbev.scene.perception import MAP_REACH
 
 _MULTIPLE = 32
-
-
-class DeformableConv(nn.Conv2d):
-    """DCNv2. It starts as a plain convolution at half strength."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(width, width, 3, padding=1, bias=False)
-        self.offsets = nn.Conv2d(width, 27, 3, padding=1)
-        for zero in self.offsets.parameters():
-            nn.init.zeros_(zero)
-
-    def forward(self, features: Tensor) -> Tensor:
-        offsets, mask = self.offsets(features).float().split([18, 9], dim=1)
-        with torch.autocast(features.device.type, enabled=False):  # it has no kernel for bfloat16
-            return ops.deform_conv2d(features.float(), offsets, self.weight, padding=1, mask=mask.sigmoid())
 
 
 class ResNetPyramid(nn.Module):
@@ -53,6 +40,7 @@ class ResNetPyramid(nn.Module):
         self.width = width = config.width
         self.laterals = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in (512, 1024, 2048))
         self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, stride, 1) for stride in (1, 1, 1, 2))
+        self.to(memory_format=torch.channels_last)
 
     def load_imagenet(self) -> None:
         """Start from torchvision's ImageNet weights, made to take BGR bytes and deformable kernels at half strength."""
@@ -79,11 +67,8 @@ class ResNetPyramid(nn.Module):
 
     def pyramid(self, images: Tensor) -> list[Tensor]:
         """At strides 8, 16, 32 and 64."""
-        *stem, second, third, fourth = self.resnet.children()
-        for layer in stem:
-            images = layer(images)
-        pairs = zip(self.laterals, (second, third, fourth), strict=True)
-        levels = [lateral(images := stage(images)) for lateral, stage in pairs]
+        pairs = zip(self.laterals, resnet_stages(self.resnet, images), strict=True)
+        levels = [lateral(features) for lateral, features in pairs]
         for level in (1, 0):
             levels[level] = levels[level] + functional.interpolate(levels[level + 1], levels[level].shape[2:])
         levels = [output(level) for output, level in zip(self.outputs[:3], levels, strict=True)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageEnhance
 
-from magicbev.heads.bevdet.views import UNCHANGED, Geometry
+from magicbev.heads.bevdet.views import UNCHANGED, Geometry, fitted
 from magicbev.heads.bevformer.config import SPAN, EncoderConfig
 from magicbev.scene import Observation, Rig, frames
 from magicbev.scene.perception import GRAVITY
@@ -91,8 +91,7 @@ class Shot:
     @classmethod
     def of(cls, observation: Observation, config: EncoderConfig, rng: np.random.Generator | None = None) -> "Shot":
         """Augmented, if there is an `rng`."""
-        crops = observation.rig.crops(config.image_size)
-        images = [crop.apply(image.convert("RGB")) for crop, image in zip(crops, observation.images, strict=True)]
+        images = fitted(observation, config.image_size)
         pixels = np.stack([np.array(_recoloured(image, rng) if rng else image) for image in images])
         if rng and rng.random() < 0.7:
             period = int(rng.integers(2, pixels.shape[1]))

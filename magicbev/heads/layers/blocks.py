@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from magicbev.heads.layers.folding import normed
+
 Norm = Callable[[int], nn.Module]
 
 NORMS: dict[str, Norm] = {
@@ -27,7 +29,7 @@ class ConvBlock(nn.Module):
         self.norm = norm(width)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.norm(self.conv(features)).relu_()
+        return normed(self.conv, self.norm, features).relu_()
 
 
 class ResidualBlock(nn.Module):
@@ -43,7 +45,7 @@ class ResidualBlock(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         skipped = self.shortcut(features[..., :: self._step, :: self._step])
-        return (self.norm2(self.conv2(self.norm1(self.conv1(features)).relu_())) + skipped).relu_()
+        return (normed(self.conv2, self.norm2, normed(self.conv1, self.norm1, features).relu_()) + skipped).relu_()
 
 
 class Stages(nn.ModuleList):

@@ -36,7 +36,8 @@ def weighted_readings(values: Tensor, shapes: Shapes, places: Tensor, weights: T
     chunks = zip(places.float().split(size), weights.float().split(size), strict=True)
     if torch.is_grad_enabled() and weights.numel() > _KEPT_READINGS:
         return torch.cat([checkpoint(_read, values, table, *chunk, use_reentrant=False) for chunk in chunks])
-    return torch.cat([_read(values, table, *chunk) for chunk in chunks])
+    parts = [_read(values, table, *chunk) for chunk in chunks]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _read(values: Tensor, table: Tensor, places: Tensor, weights: Tensor) -> Tensor:

@@ -1,0 +1,33 @@
+"""Norms with fixed statistics, folded into the convolutions before them. That saves passes over the features."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+
+def normed(conv: Any, norm: Any, features: Tensor) -> Tensor:
+    """`norm(conv(features))`, with the same gradients."""
+    if not (isinstance(norm, FrozenBatchNorm2d) or (type(norm) is nn.BatchNorm2d and not norm.training)):
+        return norm(conv(features))
+    scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+    shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
+    return conv._conv_forward(features, conv.weight * scale[:, None, None, None], norm.bias + scale * shift)
+
+
+def resnet_stages(resnet: Any, images: Tensor) -> list[Tensor]:
+    """The outputs of the last three stages of one of torchvision's ResNets."""
+    stem = resnet.maxpool(normed(resnet.conv1, resnet.bn1, images)).relu_()
+    second = _stage(resnet.layer2, _stage(resnet.layer1, stem))
+    return [second, third := _stage(resnet.layer3, second), _stage(resnet.layer4, third)]
+
+
+def _stage(blocks: Any, features: Tensor) -> Tensor:
+    for block in blocks:
+        inner = normed(block.conv2, block.bn2, normed(block.conv1, block.bn1, features).relu_())
+        if hasattr(block, "conv3"):
+            inner = normed(block.conv3, block.bn3, inner.relu_())
+        skipped = normed(block.downsample[0], block.downsample[1], features) if block.downsample else features
+        features = inner.add_(skipped).relu_()
+    return features
