@@ -105,8 +105,7 @@ def _observed(clip: Clip, frame: int) -> Scene:
 def open_source(source: str | Path, split: str | None = None) -> Source:
     """Open a source. Nothing is rendered, and no image is read."""
     path = Path(source)
-    samples = sorted(path.glob("*.pth")) if path.is_dir() else [path] * (path.suffix == ".pth")
-    if path.is_dir() and (not samples or any(path.glob("*/sample.json"))):
+    if _is_dataset(path):
         dataset = Dataset(path, split)
         record = dataset.record or {}
         imagery = record.get("imagery", "real")
@@ -122,12 +121,21 @@ def open_source(source: str | Path, split: str | None = None) -> Source:
         raise InputError(f"--split picks among a dataset's scenes, and {source} is not a dataset. Leave it out.")
     if simulated:
         return Source(str(source), simulator.held_out(int(simulated[1])), f"simulator-{simulator.VERSION}", "simulator")
-    if samples:
+    if samples := sorted(path.glob("*.pth")) if path.is_dir() else [path] * (path.suffix == ".pth"):
         clips = [Clip(each.stem, Lazy(partial(_sample, each), range(1))) for each in samples]
         stats = [(each.name, each.stat().st_size, each.stat().st_mtime_ns) for each in samples]
         return Source(str(path.resolve()), clips, digest(stats), "real")
     clips = [Clip(path.stem, [Scene.from_file(path)])]
     return Source(str(path.resolve()), clips, digest(path.read_bytes().hex()), None)
+
+
+def open_any(source: str | Path, split: str | None) -> Source:
+    """For a `split` that is meant for datasets, among sources of all kinds."""
+    return open_source(source, split if _is_dataset(Path(source)) else None)
+
+
+def _is_dataset(path: Path) -> bool:
+    return path.is_dir() and (not any(path.glob("*.pth")) or any(path.glob("*/sample.json")))
 
 
 def _sample(path: Path, _: int) -> Scene:

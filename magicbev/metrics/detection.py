@@ -5,6 +5,7 @@ its precision and recall curves, which the devkit's code then turns into figures
 """
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ CONFIG = config_factory("detection_cvpr_2019")
 ERRORS = {"mATE": "trans_err", "mASE": "scale_err", "mAOE": "orient_err", "mAVE": "vel_err", "mAAE": "attr_err"}
 _UNDEFINED = {"traffic_cone": ("orient_err", "vel_err", "attr_err"), "barrier": ("vel_err", "attr_err")}
 _RANGES = np.array([CONFIG.class_range[name] for name in CLASSES])
+_NO_PREDICTIONS = DetectionMetricData.no_predictions()
 _CYCLES = [CLASSES.index("bicycle"), CLASSES.index("motorcycle")]
 
 
@@ -80,9 +82,9 @@ class Matches:
         """How many labels of each class count."""
         return {name: int(matches.truths.sum()) for name, matches in self._classes.items()}
 
-    def by_class(self, weights: np.ndarray) -> dict[str, dict[str, float]]:
+    def by_class(self, weights: np.ndarray, among: Sequence[str] = CLASSES) -> dict[str, dict[str, float]]:
         """AP and errors of each class that has labels, with each frame counted `weights` (F,) times."""
-        present = {name: matches for name, matches in self._classes.items() if matches.truths @ weights}
+        present = {name: own for name, own in self._classes.items() if name in among and own.truths @ weights}
         return {name: _class_figures(name, matches, weights) for name, matches in present.items()}
 
     def figures(self, weights: np.ndarray) -> dict[str, float]:
@@ -152,14 +154,20 @@ def devkit_pairs(name: str, truths: EvalBoxes, found: EvalBoxes, threshold: floa
 
 def curves(hits: np.ndarray, scores: np.ndarray, truths: int, errors: dict[str, np.ndarray]) -> DetectionMetricData:
     """The devkit's precision and running errors by recall, of detections that come best first."""
-    result = DetectionMetricData.no_predictions()
+    result = copy(_NO_PREDICTIONS)
     if hits.any():
         recall = hits.cumsum() / truths
         result.precision = np.interp(result.recall, recall, hits.cumsum() / np.arange(1, len(hits) + 1), right=0)
         result.confidence = np.interp(result.recall, recall, scores, right=0)
         for name, values in errors.items():
-            setattr(result, name, np.interp(result.confidence, scores[hits][::-1], utils.cummean(values[hits])[::-1]))
+            setattr(result, name, np.interp(result.confidence, scores[hits][::-1], _running_mean(values[hits])[::-1]))
     return result
+
+
+def _running_mean(values: np.ndarray) -> np.ndarray:
+    """The devkit's `cummean`, which counts its NaNs in a Python loop."""
+    known = ~np.isnan(values)
+    return np.nancumsum(values) / known.cumsum().clip(min=1) if known.any() else np.ones(len(values))
 
 
 def _class_figures(name: str, matches: _ClassMatches, weights: np.ndarray) -> dict[str, float]:

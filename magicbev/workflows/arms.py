@@ -33,9 +33,11 @@ _OF_LAUNCHER = re.compile(
 def arm_recipe(recipe: HeadRecipe, study: Study, arm: str, seed: int, extra: dict[str, str]) -> dict[str, Any]:
     """The study's recipe with this arm's data. `extra` has the dataroots of the two arms that add some."""
     own = recipe.model_dump(mode="json", exclude={"study"}) | {"seed": recipe.seed + seed}
-    if arm == "resampled":
-        return own | ({"favoured": study.rare} if study.rare else {"class_balance": max(recipe.class_balance, 0.5)})
     if arm == "real":
+        return own
+    # The arms that add data resample too, so that they differ from that control in nothing else.
+    own |= {"favoured": study.rare} if study.rare else {"class_balance": max(recipe.class_balance, 0.5)}
+    if arm == "resampled":
         return own
     shares = recipe.weights or [1.0] * len(recipe.data)
     weights = [(1 - study.share) * each / sum(shares) for each in shares]
@@ -73,8 +75,7 @@ def _slices(figures: HeadFigures, rare: set[str]) -> dict[str, dict[str, list[fl
         """A rare class's AP is over all frames, and any other's over those in rare conditions."""
         result = own(weights * (in_conditions if rare & set(CONDITIONS) else has_class))
         if matches := figures.detections.get(OWN):
-            classes = {name: each for name, each in matches.by_class(weights).items() if name in rare}
-            classes = matches.by_class(weights * in_conditions) | classes
+            classes = matches.by_class(weights * in_conditions) | matches.by_class(weights, list(rare))
             result["mAP"] = float(np.mean([each["AP"] for each in classes.values()])) if classes else np.nan
         return result
 

@@ -129,9 +129,9 @@ def _video() -> Check:
 
 
 def _data(name: str, split: str | None) -> Check:
-    from magicbev.data.sources import open_source
+    from magicbev.data.sources import open_any
 
-    source = open_source(name, split if Path(name).is_dir() else None)
+    source = open_any(name, split)
     scenes, counts = source.spread(_SAMPLES), f"{sum(map(len, source.clips))} samples in {len(source.clips)} clips"
     yield "ok", f"{counts}, {len(scenes[0].rig)} cameras, {source.imagery or 'no'} imagery"
     for scene in scenes if source.imagery else ():

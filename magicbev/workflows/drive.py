@@ -1,6 +1,5 @@
 """Let a planner drive through a source's scenes, on images that are drawn from wherever it gets to."""
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from magicbev.heads import Head
 from magicbev.journal import Journal
 from magicbev.metrics import driving
 from magicbev.scene.perception import STEP
-from magicbev.storage import check_seed, derived_seed, file_name, write_json
+from magicbev.storage import check_seed, derived_seed, file_name
 from magicbev.viz import pages
 from magicbev.viz.overview import with_plan
 from magicbev.viz.video import write_video
@@ -23,8 +22,7 @@ from magicbev.workflows.closed_loop import Trip, blind_driver, recorded_driver
 from magicbev.workflows.judging import Judge
 from magicbev.workflows.painter import Painter
 from magicbev.workflows.processes import team
-
-logger = logging.getLogger(__name__)
+from magicbev.workflows.results import conclude
 
 FORMAT_VERSION = 1
 _CONTROLS = {"recorded": recorded_driver, "blind": blind_driver}
@@ -80,11 +78,9 @@ def drive(
         result = _summary(entries, job | {"score": driving.VERSION, "time_limit": f"{PATIENCE:g} times the recorded"})
         result["protocol"]["warnings"] = warnings
         if processes.is_main_process:
-            for warning in warnings:
-                logger.warning(warning)
             worst = sorted(entries, key=lambda entry: entry["route"]["driving_score"])[:_PICTURED]
             pages.write(out / "report.html", "drive", **result, pictured=worst)
-            write_json(out / "drive.json", result, indent=1)
+            conclude(out / "drive.json", result)
     return result
 
 

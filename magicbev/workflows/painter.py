@@ -126,6 +126,5 @@ class Painter:
             "keep_width": info.keep_width,
             "steps": self.options["num_inference_steps"],
             "guidance": self.options["guidance_scale"],
-            "fast": self.options["fast"],
             "scheduler": type(pipe.scheduler).__name__,
-        }
+        } | ({"fast": True} if self.options["fast"] else {})

@@ -1,6 +1,5 @@
 """Run a head on images that need no labels."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,11 @@ from magicbev.heads import Head
 from magicbev.journal import Journal
 from magicbev.scene import BevMap, Boxes, Clip, Prediction, Scene
 from magicbev.scene.saving import box_entries
-from magicbev.storage import file_name, write_json
+from magicbev.storage import file_name
 from magicbev.viz.overview import marks, overview
 from magicbev.workflows.judging import Follower, Judge
 from magicbev.workflows.processes import team
+from magicbev.workflows.results import conclude
 from magicbev.workflows.timeline import Timeline
 
 FORMAT_VERSION = 1
@@ -49,7 +49,7 @@ def predict(
         timeline, follower = Timeline(clip), Follower(judge.head, data.is_video, lidar=data.drawn is None)
         for frame, scene in enumerate(clip.frames):
             scene = scene.with_images(scene.images())
-            if prediction := follower.follow(scene, timeline, timeline.steps.get(frame)):
+            if prediction := follower.follow(scene, timeline, timeline.steps.get(frame) if judge.head.future else None):
                 prediction = _usable(prediction, clip, judge)
                 picture = f"pictures/{file_name(number, clip.name)}-{frame:04}.jpg"
                 _save_picture(scene, prediction, out / picture)
@@ -62,9 +62,7 @@ def predict(
         warnings = judge.doubts(data.imagery, [data.clips[0][0].rig])
         result = {"format_version": FORMAT_VERSION, "protocol": protocol | {"warnings": warnings}, "samples": samples}
         if processes.is_main_process:
-            for warning in warnings:
-                logging.getLogger(__name__).warning(warning)
-            write_json(out / "predictions.json", result)
+            conclude(out / "predictions.json", result, indent=None)
     return result
 
 

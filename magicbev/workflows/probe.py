@@ -1,6 +1,5 @@
 """Where does a head fail? One factor is changed at a time, over fixed scenes and seeds."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -16,15 +15,14 @@ from magicbev.journal import Journal
 from magicbev.metrics import weaknesses
 from magicbev.scene import Scene, factors, sensing
 from magicbev.scene.factors import FACTORS, OF_RIG, Setting
-from magicbev.storage import check_seed, file_name, write_json
+from magicbev.storage import check_seed, file_name
 from magicbev.viz import overview, pages
 from magicbev.viz.overview import marks
 from magicbev.workflows import trials
 from magicbev.workflows.judging import Judge
 from magicbev.workflows.painter import Painter
 from magicbev.workflows.processes import team
-
-logger = logging.getLogger(__name__)
+from magicbev.workflows.results import conclude
 
 FORMAT_VERSION = 1
 _PICTURED, _FEW = 5, 10
@@ -94,12 +92,10 @@ def probe(
         result = {"format_version": FORMAT_VERSION, "weaknesses": ranked, "trials": entries}
         result["protocol"] = job | {"warnings": warnings}
         if processes.is_main_process:
-            for warning in warnings:
-                logger.warning(warning)
             worst = [row["examples"][0] for row in ranked if row["examples"]][:_PICTURED]
             pictured = [journal.read(f"trial-{number}") for number in worst]
             pages.write(out / "report.html", "probe", **result, pictured=pictured)
-            write_json(out / "probe.json", result, indent=1)
+            conclude(out / "probe.json", result)
     return result
 
 

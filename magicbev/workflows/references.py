@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from magicbev.data.sources import Source, open_source
+from magicbev.data.sources import Source, open_any, open_source
 from magicbev.errors import InputError
 from magicbev.scene import Clip, Scene
 
@@ -10,7 +10,7 @@ from magicbev.scene import Clip, Scene
 def open_reference(data: Source, name: str | Path | None, warnings: list[str]) -> Source | None:
     """The source that is named, or else the one that `data` was generated from, if its images are there and alike."""
     if name is not None:
-        other = open_source(name, data.split if Path(name).is_dir() else None)
+        other = open_any(name, data.split)
         if other.imagery is None:
             raise InputError(f"{name} is only a layout, and has no images to serve as a reference.")
     elif data.record.get("source_imagery"):

@@ -14,12 +14,12 @@ from magicbev.errors import InputError, require_extra
 from magicbev.heads.registry import head_class
 from magicbev.journal import UNFINISHED, Journal
 from magicbev.metrics.comparison import compared
-from magicbev.storage import write_json
 from magicbev.training.recipe import HeadRecipe, Study, load_recipe
 from magicbev.viz import pages
 from magicbev.workflows.generate import generate
 from magicbev.workflows.judging import Judge
 from magicbev.workflows.processes import team
+from magicbev.workflows.results import conclude
 from magicbev.workflows.verify import verify
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ def study(recipe_file: str | Path, out: str | Path, overrides: Sequence[str] = (
         result["protocol"] = _protocol(recipe, plan, evaluation, extra)
         if processes.is_main_process:
             pages.write(out / "report.html", "study", **result)
-            write_json(out / "study.json", result, indent=1)
+            conclude(out / "study.json", result)
     return result
 
 

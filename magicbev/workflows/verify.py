@@ -1,6 +1,5 @@
 """Check each label against its picture, and keep the samples that pass."""
 
-import logging
 from collections import Counter, defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,13 +14,12 @@ from magicbev.heads import Head
 from magicbev.journal import Journal
 from magicbev.scene import Clip
 from magicbev.scene.scene import Lazy
-from magicbev.storage import require_apart, write_json
+from magicbev.storage import require_apart
 from magicbev.workflows.inspection import Inspector
 from magicbev.workflows.judging import Judge
 from magicbev.workflows.processes import team
 from magicbev.workflows.references import Counterparts, open_reference
-
-logger = logging.getLogger(__name__)
+from magicbev.workflows.results import conclude
 
 FORMAT_VERSION = 1
 
@@ -75,9 +73,7 @@ def verify(
         protocol |= {"calibration": asdict(inspector.calibration), "warnings": warnings}
         result = {"format_version": FORMAT_VERSION, "protocol": protocol} | result
         if processes.is_main_process:
-            for warning in warnings:
-                logger.warning(warning)
-            write_json(out / "verify.json", result, indent=1)
+            conclude(out / "verify.json", result)
     return result
 
 

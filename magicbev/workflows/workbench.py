@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from magicbev.data.sources import Source, open_source
+from magicbev.data.sources import Source, open_any, open_source
 from magicbev.errors import InputError
 from magicbev.scene import Clip, Prediction, Scene, sensing
 from magicbev.scene.draft import Draft
@@ -60,10 +60,7 @@ class Workbench:
         **drawing: Any,
     ) -> None:
         self.out, self._device, self._drawing = Path(out).resolve(), team().device, drawing
-        self.sources = {
-            f"{number}: {Path(name).name}": open_source(name, split if Path(name).is_dir() else None)
-            for number, name in enumerate(sources, 1)
-        }
+        self.sources = {f"{number}: {Path(name).name}": open_any(name, split) for number, name in enumerate(sources, 1)}
         examples = sorted(ASSETS.glob("scenes/*.yaml"), key=lambda path: (path.stem != "crossroads", path.stem))
         self.sources |= {f"Example: {path.stem.replace('_', ' ')}": open_source(path) for path in examples}
         self._model, self._layouts = model, max(self.sources.values(), key=lambda source: source.imagery == "real")

@@ -9,7 +9,8 @@ from torchvision.ops import FrozenBatchNorm2d
 
 def normed(conv: Any, norm: Any, features: Tensor) -> Tensor:
     """`norm(conv(features))`, with the same gradients."""
-    if not (isinstance(norm, FrozenBatchNorm2d) or (type(norm) is nn.BatchNorm2d and not norm.training)):
+    is_fixed = isinstance(norm, FrozenBatchNorm2d) or (isinstance(norm, nn.BatchNorm2d) and not norm.training)
+    if not is_fixed:
         return norm(conv(features))
     scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
     shift = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
