@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 from torchvision import models
 
 from magicbev import MagicBEVVideoPipeline, Rig, Scene, load_head
+from magicbev.convolution import WideConv
 from magicbev.data import simulator
 from magicbev.data.nuscenes.reader import read_record
 from magicbev.generator import denoiser
-from magicbev.generator.convolution import WideConv
 from magicbev.generator.loading import lay_out
 from magicbev.heads.bevformer import convolution
 from magicbev.heads.bevformer.shots import Shot
@@ -48,20 +48,20 @@ def rows_of_each_step(pipe):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, [12] * 3 + [6] * 7),
-        ({"num_inference_steps": 4}, [12, 12, 6, 6]),
+        ({}, [12, 6, 6] * 3 + [6]),
+        ({"num_inference_steps": 4}, [12, 6, 12, 6]),
         ({"num_inference_steps": 1}, [12]),
         ({"guidance_scale": 1}, [6] * 10),
     ],
 )
-def test_fast_halves_the_steps_and_guides_the_first(options, expected):
+def test_fast_halves_the_steps_and_runs_the_unconditional_half_in_few(options, expected):
     rows = rows_of_each_step(pipe := tiny.pipeline(num_inference_steps=20))
     drawn(pipe, boxes=[CAR], fast=True, **options)
     assert rows == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"guess_mode": True}])
-def test_its_unguided_steps_predict_what_the_conditional_half_would(pipe, options):
+def test_its_other_steps_add_the_last_guidance_to_the_conditional_half(pipe, options):
     predictions, start = [], torch.randn(2, 6, 4, 6, 10)
 
     def note(pipe, index, timestep, tensors):
@@ -71,8 +71,9 @@ def test_its_unguided_steps_predict_what_the_conditional_half_would(pipe, option
     watch = {"callback_on_step_end": note, "callback_on_step_end_tensor_inputs": ["noise_pred"]}
     for own in ({"fast": True}, {"guidance_scale": 1}):
         drawn(pipe, prompt=["rain", "night"], boxes=[[CAR], []], num_inference_steps=3, **own, **watch, **options)
-    assert not torch.allclose(predictions[0], predictions[3], atol=1e-3)
-    torch.testing.assert_close(predictions[2], predictions[5])
+    guidance = torch.stack(predictions[:3]) - torch.stack(predictions[3:])
+    assert guidance[0].std() > 1e-3
+    torch.testing.assert_close(guidance[1:], guidance[:1].expand_as(guidance[1:]))
 
 
 def test_a_dataset_records_that_it_is_fast(pipe, tmp_path):

@@ -24,7 +24,7 @@ ControlNet = Annotated[
 Model = Annotated[str | None, Option(help="builtin, a folder or a hub id. A real dataset requires it.", metavar="M")]
 Steps = Annotated[int | None, Option(help="Denoising steps. By default the model's.", metavar="N")]
 Guidance = Annotated[float | None, Option(help="Guidance scale. By default the model's.", metavar="G")]
-Fast = Annotated[bool, Option("--fast", help="Approximate: half the steps, and only the first of them guided.")]
+Fast = Annotated[bool, Option("--fast", help="Approximate: half the steps, most of which reuse the guidance.")]
 Images = Annotated[str, Option(help="generated, or rendered for the simulator's own pictures.", metavar="KIND")]
 Heads = Annotated[
     list[str] | None,

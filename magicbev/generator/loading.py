@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from magicbev import hub
+from magicbev.convolution import use_wide_convs
 from magicbev.errors import InputError, unknown
 from magicbev.generator import checkpoints, magicdrive, patches
-from magicbev.generator.convolution import use_wide_convs
 from magicbev.generator.upsampling import fold_upsampling
 
 
@@ -77,7 +77,7 @@ def load(
 def lay_out(*models: torch.nn.Module) -> None:
     """Make the models quicker at drawing. Their saved weights stay the same, and but for rounding their results."""
     for model in models:
-        fold_upsampling(model.to(memory_format=torch.channels_last))
+        fold_upsampling(model)
         use_wide_convs(model)
 
 

@@ -1,7 +1,6 @@
 """The pipeline: a prompt, a BEV map and 3D boxes in, consistent surround views out."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,7 +38,6 @@ logger = logging.getLogger(__name__)
 
 Generators = torch.Generator | list[torch.Generator] | None
 _OUTPUT_TYPES = ("pil", "np", "pt", "latent")
-_FAST_GUIDED_SHARE = 0.3  # of the steps: the first ones, which settle what is where
 
 
 @dataclass
@@ -251,7 +249,7 @@ class MagicBEVPipeline(DiffusionPipeline):
             scene: all four at once. Any of them that is given as well replaces the scene's.
             layout: ready layout tensors, in place of all but the prompt.
             num_inference_steps, guidance_scale: by default the checkpoint's. Guidance of 1 or less is off.
-            fast: approximate. Only the first 30% of the steps are guided, and by default there are half as many.
+            fast: approximate. By default half the steps, of which 30% work out the guidance that the rest reuse.
             generator: one for each result makes each independent of its batch.
             guess_mode: weight the ControlNet's residuals from 0.1 (finest) to 1, on the conditional half alone.
             null_camera: use the learned null camera. This turns guidance off.
@@ -301,14 +299,12 @@ class MagicBEVPipeline(DiffusionPipeline):
         held = given.held if keyframes is not None and len(keyframes) == count else 0
         steering = guidance, zero_map_guidance, controlnet_conditioning_scale, guess_mode
         guide = Guidance(self.unet, self.controlnet, layout, text, *steering, keyframes, held, self._replays)
-        guided_steps = guided * math.ceil(len(stepper.timesteps) * (_FAST_GUIDED_SHARE if fast else 1))
+        predict = guide.predictor(len(stepper.timesteps), fast)
         self._interrupt = False
         for index, timestep in enumerate(self.progress_bar(stepper.timesteps)):
-            if index in (0, guided_steps):
-                predict = guide.predictor(index < guided_steps)
             latents = given.before_step(index, latents)
             shown = given.in_input(self.scheduler.scale_model_input(latents, timestep), timestep)
-            noise_pred = given.in_prediction(index, predict(*shown))
+            noise_pred = given.in_prediction(index, predict(index, *shown))
             latents = stepper.step(index, noise_pred, latents)
             if callback_on_step_end is not None:
                 tensors = {"latents": latents, "noise_pred": noise_pred}

@@ -17,11 +17,11 @@ def errors(cloud: np.ndarray, truth: np.ndarray, origin: np.ndarray, moving: np.
     ours, theirs = (each[((each >= _LOW) & (each <= _HIGH)).all(axis=1)] for each in (cloud, truth))
     if not (len(ours) and len(theirs)):
         return {}
-    chamfer = sum(np.mean(_tree(a).query(b)[0] ** 2) for a, b in ((ours, theirs), (theirs, ours))) / 2
+    chamfer = sum(np.mean(_tree(a).query(b, workers=-1)[0] ** 2) for a, b in ((ours, theirs), (theirs, ours))) / 2
 
     (own_ranges, own_rays), (ranges, rays) = (_polar(each - origin) for each in (cloud, truth))
     if own_rays.shape != rays.shape or not np.allclose(own_rays, rays, atol=1e-4):
-        own_ranges = own_ranges[_tree(own_rays).query(rays)[1]]
+        own_ranges = own_ranges[_tree(own_rays).query(rays, workers=-1)[1]]
     own_ranges, ranges = (_clamped(origin, rays, each) for each in (own_ranges, ranges))
     apart = np.abs(own_ranges - ranges)
     tally: Tally = {"Chamfer": (chamfer, 1), "L1": (apart.mean(), 1), "AbsRel": ((apart / ranges).mean(), 1)}

@@ -11,6 +11,7 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn import functional
 
+from magicbev.convolution import use_wide_convs
 from magicbev.heads import upstream
 from magicbev.heads.bevdet import losses, published, views
 from magicbev.heads.bevdet.batch import Batch, Views, collate
@@ -53,7 +54,7 @@ class BEVDet(Head):
         self.frame_encoder = stages[0] if self.history else nn.Identity()
         self.bev_encoder = BevEncoder(settings)
         self.center_head = CenterHead(settings)
-        self.to(memory_format=torch.channels_last)
+        use_wide_convs(self)
 
     @classmethod
     def from_pretrained(cls, name: str | Path, **hub_options: Any) -> Self:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision import models, ops
 
+from magicbev.convolution import use_wide_convs
 from magicbev.heads.bevdet import views
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.bevdet.networks import ImageEncoder, depth_net
@@ -40,7 +41,7 @@ class ResNetPyramid(nn.Module):
         self.width = width = config.width
         self.laterals = nn.ModuleList(nn.Conv2d(inputs, width, 1) for inputs in (512, 1024, 2048))
         self.outputs = nn.ModuleList(nn.Conv2d(width, width, 3, stride, 1) for stride in (1, 1, 1, 2))
-        self.to(memory_format=torch.channels_last)
+        use_wide_convs(self)
 
     def load_imagenet(self) -> None:
         """Start from torchvision's ImageNet weights, made to take BGR bytes and deformable kernels at half strength."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_CPU_TOKENS = 4096  # at a time through a feed-forward network, so that they stay in the cache
+
 
 class Sizes(Protocol):
     """What every layer of one model has in common."""
@@ -86,7 +88,9 @@ class Layer(nn.Module):
         for attention, norm, given in zip(self.attentions, self.norms[:-1], arguments, strict=True):
             tokens = norm(tokens + self.dropout(attention(tokens, **given)))
         tokens = self.between(tokens)
-        return self.norms[-1](tokens + self.dropout(self.feed_forward(tokens)))
+        parts = tokens.split(_CPU_TOKENS) if tokens.is_cpu and not self.training else [tokens]
+        results = [self.norms[-1](part + self.dropout(self.feed_forward(part))) for part in parts]
+        return torch.cat(results) if len(results) > 1 else results[0]
 
 
 def mlp(*widths: int, norms: bool = False, activate_last: bool = False) -> nn.Sequential:

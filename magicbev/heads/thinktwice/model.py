@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from magicbev.convolution import use_wide_convs
 from magicbev.errors import InputError
 from magicbev.heads.bevdet import BEVDet
 from magicbev.heads.bevdet.losses import depth_loss
@@ -50,7 +51,7 @@ class ThinkTwice(Head):
         self.layout = nn.Conv2d(settings.encoder_widths[0], len(CHANNELS), 1)
         self.layout.get_parameter("bias").data[3:5] = -3
         self._reader = Reader(settings)
-        self.to(memory_format=torch.channels_last)
+        use_wide_convs(self)
 
     @classmethod
     def over_encoder(cls, source: str, **config: Any) -> Self:

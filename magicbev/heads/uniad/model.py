@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from magicbev.convolution import use_wide_convs
 from magicbev.errors import InputError
 from magicbev.heads import upstream
 from magicbev.heads.bevformer.head import BevFormerHead
@@ -58,6 +59,7 @@ class UniAD(BevFormerHead):
         if settings.forecasting:
             self.motion, self.occupancy = MotionForecaster(settings), OccupancyForecaster(settings)
             self.planner = Planner(settings)
+            use_wide_convs(self.occupancy)
 
     @classmethod
     def from_pretrained(cls, name: str | Path, anchors: str | Path | None = None, **hub_options: Any) -> Self:

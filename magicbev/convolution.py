@@ -1,6 +1,4 @@
-"""Wide 3x3 convolutions as matrix products, for drawing on a CPU. A GPU's libraries choose such ways themselves."""
-
-from typing import Any
+"""Wide 3x3 convolutions as matrix products on a CPU. A GPU's libraries choose such ways themselves."""
 
 import numpy as np
 import torch
@@ -13,20 +11,21 @@ _POINTS = np.array([0, 2 / 3, -2 / 3, 3 / 2, -3 / 2])  # and infinity. Points ne
 
 
 class WideConv(nn.Conv2d):
-    """A plain convolution, but in float32 on a CPU and without gradients."""
+    """It takes those ways in float32 on a CPU when no gradients are wanted, and is otherwise a plain convolution."""
 
-    def _conv_forward(self, features: Tensor, weight: Tensor, bias: Any) -> Tensor:
+    def _conv_forward(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         is_watched = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
         if is_watched or not features.is_cpu or features.dtype != torch.float32:
             return super()._conv_forward(features, weight, bias)
         convolve = _by_winograd if features.shape[2] * features.shape[3] >= _LEAST_CELLS else _by_patches
+        bias = weight.new_zeros(len(weight)) if bias is None else bias
         return convolve(features.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2)
 
 
 def use_wide_convs(model: nn.Module) -> None:
-    """Make one of each convolution that it suits."""
-    for conv in model.modules():
-        if type(conv) is nn.Conv2d and conv.bias is not None and min(conv.weight.shape[:2]) >= _LEAST_CHANNELS:
+    """Store the model's kernels channels-last, and make a `WideConv` of each convolution that it suits."""
+    for conv in model.to(memory_format=torch.channels_last).modules():
+        if type(conv) is nn.Conv2d and min(conv.weight.shape[:2]) >= _LEAST_CHANNELS:
             shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups
             conv.__class__ = WideConv if shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1) else nn.Conv2d
 
