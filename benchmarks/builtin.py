@@ -1,13 +1,6 @@
-"""The simulator's speed, and the built-in generator on held-out layouts.
+"""The built-in generator on held-out layouts: python benchmarks/builtin.py [autoencoder] [generator]"""
 
-python benchmarks/builtin.py [speed] [autoencoder] [generator]
-"""
-
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -21,29 +14,8 @@ from magicbev.scene import sensing
 from magicbev.scene.raycast import Rays, Solids, cast
 
 
-def seconds(action):
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-def command(*arguments):
-    with tempfile.TemporaryDirectory() as out:
-        line = [sys.executable, "-m", "magicbev", *arguments, "--out", out]
-        return seconds(lambda: subprocess.run(line, check=True, capture_output=True))
-
-
 def owners(scene):
     return cast(Rays.from_rig(scene.rig, simulator.IMAGE_SIZE), Solids.cuboids(scene.boxes)).solid.numpy()
-
-
-def speeds():
-    clips = simulator.simulate(4, 20, seed=77)
-    print(
-        f"simulator: {80 / seconds(lambda: [scene.images() for clip in clips for scene in clip]):.1f} frames a second"
-    )
-    print(f"magicbev simulate: {80 / command('simulate', '--clips', '4'):.1f} frames a second")
-    print(f"magicbev demo: {statistics.median(command('demo') for _ in range(3)):.1f} s")
 
 
 def autoencoder(pipe):
@@ -94,7 +66,6 @@ if __name__ == "__main__":
     pipeline.set_progress_bar_config(disable=True)
     middles = [clip[4] for clip in SOURCE.clips[::8]]
     parts = {
-        "speed": speeds,
         "autoencoder": lambda: autoencoder(pipeline),
         "generator": lambda: generator(pipeline, middles),
     }

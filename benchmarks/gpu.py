@@ -1,9 +1,12 @@
-"""Check a GPU against the CPU, then time it: python benchmarks/gpu.py [CHECK ...]
+"""Check a GPU against the CPU, then time it.
 
-Every check runs even if one fails, and the exit status counts the failures. Needs no download and no devkit.
+python benchmarks/gpu.py [CHECK ...] [--original=PYTHON --configs=DIR] [--json=FILE]
+
+The options are run.py's. Every check runs even if one fails, and the exit status counts the failures.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,16 +18,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, UniPCMultistepScheduler
 
-from magicbev import MagicBEVPipeline, load_head
+from magicbev import MagicBEVPipeline, MagicBEVVideoPipeline, load_head
 from magicbev.data import simulator
-from magicbev.generator.controlnet import BevControlNet
-from magicbev.generator.unet import MultiViewUNet
 from magicbev.heads import Example
 from magicbev.heads.bevdet import BEVDet
-from magicbev.scene import Observation, sensing
-from magicbev.scene.perception import Beams
 
 DEVICE = torch.device("cuda")
 TRAIN = Path(__file__).parent.parent / "train"
@@ -71,6 +69,26 @@ def check_float16():
     return within(draw(pipe) - draw(builtin(DEVICE)), 1e-2) + "; " + median_seconds(lambda: draw(pipe))
 
 
+def check_compiled():
+    """Compiled blocks and replayed steps against plain ones: exact, fast, with other boxes, and as video."""
+    plain, compiled = builtin(DEVICE), builtin(DEVICE)
+    compiled.compile()
+    cases = ({}, {"fast": True}, {"boxes": SCENE.boxes[:3]}, {"boxes": SCENE.boxes[:9]}, {})
+    results = [within(draw(compiled, **case) - draw(plain, **case), 1e-3) for case in cases]
+    video, clip = MagicBEVVideoPipeline.from_pretrained("builtin", dtype=torch.float32), []
+    for _ in range(2):
+        clip.append(video([SCENE] * 3, generator=torch.Generator().manual_seed(0), output_type="np").frames)
+        video.compile()
+    return "; ".join([*results, within(clip[0] - clip[1], 1e-3)])
+
+
+def check_conformance():
+    """The originals' outputs in float32, if the cases are at hand."""
+    command = [sys.executable, "-m", "pytest", "-q", "tests/conformance"]
+    subprocess.run(command, cwd=TRAIN.parent, env=os.environ | {"MAGICBEV_TEST_DEVICE": "cuda"}, check=True)
+    return "passed"
+
+
 def check_offload():
     results = []
     for switch in ("enable_model_cpu_offload", "enable_sequential_cpu_offload"):
@@ -98,19 +116,16 @@ def check_bevdet():
 
 
 def check_forecasting_heads():
-    """The built-in weights against the CPU, with a backward pass; then a frame at the published sizes."""
+    """The built-in weights against the CPU, with a backward pass."""
     later = simulator.Drive(3).scene(1.5)
-    beams = [Beams.towards(sensing.returns(scene)[0], scene) for scene in (SCENE, later)]
-    example, now, results = Example(SCENE, [SCENE], future=[later]), Observation.of(SCENE, beams=beams), []
+    example, results = Example(SCENE, [SCENE], future=[later]), []
     for name in ("uniad", "thinktwice", "vidar"):
         head, totals = load_head(name), []
         for device in ("cpu", DEVICE):
             torch.manual_seed(0)
             totals.append(sum(head.to(device).loss([example]).values()))
         totals[1].backward()
-        full = type(head)().to(DEVICE).eval()
-        timing = median_seconds(lambda full=full: full.predict([now]))
-        results.append(f"{name} {within((totals[1].cpu() / totals[0] - 1).detach().numpy(), 1e-2)}, {timing}")
+        results.append(f"{name} {within((totals[1].cpu() / totals[0] - 1).detach().numpy(), 1e-2)}")
     return "; ".join(results)
 
 
@@ -133,24 +148,17 @@ def check_training():
         return within(launch(mixed, "fsdp.yaml", "steps=18", "picture_every=18") / plain.result() - 1, 0.05)
 
 
-def check_published_size():
-    """Six 224x400 views, 20 guided steps and decoding, in float16 on random weights."""
-    small, blocks = builtin(DEVICE), {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
-    blocks |= {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    with DEVICE:
-        vae, unet, controlnet = AutoencoderKL(**blocks), MultiViewUNet(), BevControlNet(convention="magicdrive")
-    pipe = MagicBEVPipeline(
-        vae.half(), small.text_encoder, small.tokenizer, unet.half(), controlnet.half(), UniPCMultistepScheduler()
-    )
-    pipe.set_progress_bar_config(disable=True)
-    text = dict.fromkeys(("prompt_embeds", "negative_prompt_embeds"), torch.randn(1, 77, 768))
-    return median_seconds(lambda: pipe(scene=SCENE, output_type="np", **text))
+def check_speed():
+    """Every timing of the GPU table, by run.py."""
+    command = [sys.executable, Path(__file__).with_name("run.py"), "generator", "training", "rounding", "heads"]
+    subprocess.run([*command, *(each for each in sys.argv[1:] if each.startswith("--"))], check=True)
+    return "see above"
 
 
 if __name__ == "__main__":
     torch.backends.cudnn.allow_tf32, failures = False, 0
     checks = {name.removeprefix("check_"): check for name, check in globals().items() if name.startswith("check_")}
-    for name in sys.argv[1:] or checks:
+    for name in [each for each in sys.argv[1:] if not each.startswith("--")] or checks:
         try:
             print(f"{name}: {checks[name]()}", flush=True)
         except Exception:
