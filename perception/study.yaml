@@ -1,7 +1,7 @@
 # Does generated data help where the real data is short? docs/data-engine.md has the commands and the result.
 extends: study-start.yaml
 start_from: runs/study-start
-steps: 400
+steps: 1200
 learning_rate: 2.0e-3
 warmup_steps: 10
 decay_share: 0.8

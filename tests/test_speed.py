@@ -9,7 +9,6 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
-from torchvision import models
 
 from magicbev import MagicBEVVideoPipeline, Rig, Scene, load_head
 from magicbev.convolution import WideConv
@@ -21,7 +20,7 @@ from magicbev.heads.bevformer import convolution
 from magicbev.heads.bevformer.shots import Shot
 from magicbev.heads.layers import pooling
 from magicbev.heads.layers.blocks import NORMS, ResidualBlock
-from magicbev.heads.layers.folding import resnet_stages
+from magicbev.heads.layers.folding import ResNet
 from magicbev.heads.registry import head_class
 from magicbev.heads.uniad.tracker import State
 from magicbev.scene import Observation
@@ -105,10 +104,11 @@ def test_both_ways_of_the_deformable_convolution_agree_forward_and_backward(monk
 @pytest.mark.parametrize("training", [False, True])
 def test_folded_norms_give_torchvisions_features(name, training):
     torch.manual_seed(0)
-    resnet, images = models.get_model(name).double(), torch.randn(2, 3, 64, 64).double()
+    resnet, images = ResNet(name).double(), torch.randn(2, 3, 64, 64).double()
     resnet(images)  # so that the statistics are not the plain ones
-    expected = torch.nn.Sequential(*list(resnet.train(training).children())[:-2])(images)
-    torch.testing.assert_close(resnet_stages(resnet, images)[-1], expected)
+    conv, norm, *rest = resnet.train(training).children()
+    expected = torch.nn.Sequential(conv, norm, torch.nn.ReLU(), *rest)(images)
+    torch.testing.assert_close(resnet(images)[-1], expected)
 
 
 @pytest.fixture

@@ -136,9 +136,9 @@ def test_three_frames(head, monkeypatch):
 
     encoder, tracker, motion, occupancy = head.encoder, head.tracker, head.motion, head.occupancy
     resnet = encoder.backbone.resnet
-    gather(resnet.conv1, "image", first)
-    for level, stage in enumerate((resnet.layer2, resnet.layer3, resnet.layer4)):
-        gather(stage, f"backbone.{level}")
+    gather(resnet, "image", first)
+    for level in range(3):
+        gather(resnet, f"backbone.{level}", lambda given, out, level=level: out[level])
     for level, layer in enumerate(encoder.backbone.outputs):
         gather(layer, f"neck.{level}")
     output(encoder.motion, "bev.can_bus", first)

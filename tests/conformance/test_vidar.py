@@ -94,9 +94,9 @@ def test_network(head):
         inputs.setdefault(name, []).append(tensor.to("cpu", copy=True))
 
     resnet = head.encoder.backbone.resnet
-    trace.on(resnet.conv1, lambda call, given, out: keep("input", given[0]))
-    for number, stage in enumerate((resnet.layer2, resnet.layer3, resnet.layer4)):
-        trace.on(stage, lambda call, given, out, n=number: keep(f"backbone_c{n + 3}", out))
+    trace.on(resnet, lambda call, given, out: keep("input", given[0]))
+    for number in range(3):
+        trace.on(resnet, lambda call, given, out, n=number: keep(f"backbone_c{n + 3}", out[n]))
     for number, output in enumerate(head.encoder.backbone.outputs):
         trace.on(output, lambda call, given, out, n=number: keep(f"fpn_{n}", out))
     trace.on(head.decoder.motion, lambda call, given, out: keep("future_motion", given[0]))

@@ -7,7 +7,7 @@ from torchvision import models
 from magicbev.errors import InputError
 from magicbev.heads.bevdet.config import BEVDetConfig
 from magicbev.heads.layers.blocks import NORMS, ConvBlock, Fpn, FpnLss, Norm, ResidualBlock, Stages, upsampled
-from magicbev.heads.layers.folding import resnet_stages
+from magicbev.heads.layers.folding import ResNet
 from magicbev.scene import CLASSES
 from magicbev.scene.perception import SEGMENTS
 
@@ -45,18 +45,16 @@ class ImageEncoder(nn.Module):
         self.backbone.load_state_dict(self._torchvision("IMAGENET1K_V1").state_dict())
 
     def _torchvision(self, weights: str | None) -> nn.Module:
-        model = models.get_model(self._name, weights=weights)
         if self._name.startswith("swin"):
-            return model.features
-        del model.avgpool, model.fc
-        return model
+            return models.get_model(self._name, weights=weights).features
+        return ResNet(self._name, weights=weights)
 
     def stages(self, images: Tensor) -> list[Tensor]:
         """The finer and the coarser feature map."""
         if self._name == "small":
             return self.backbone(self.stem(images))
         if self._name.startswith("resnet"):
-            return resnet_stages(self.backbone, images)[-2:]
+            return self.backbone(images)[-2:]
         outputs = [images := layer(images) for layer in self.backbone.children()]
         # Swin's stages alternate with its merging layers, and put channels last.
         return [outputs[i].permute(0, 3, 1, 2) for i in (-3, -1)]

@@ -14,7 +14,7 @@ from magicbev.heads.bevdet.networks import ImageEncoder, depth_net
 from magicbev.heads.bevformer.config import EncoderConfig
 from magicbev.heads.bevformer.convolution import DeformableConv
 from magicbev.heads.bevformer.shots import Shot
-from magicbev.heads.layers.folding import resnet_stages
+from magicbev.heads.layers.folding import ResNet
 from magicbev.heads.layers.pooling import pool
 from magicbev.heads.layers.transfer import sent
 from magicbev.scene.perception import MAP_REACH
@@ -30,8 +30,7 @@ class ResNetPyramid(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self._name = config.backbone
-        self.resnet = resnet = models.get_model(config.backbone, norm_layer=ops.FrozenBatchNorm2d)
-        del resnet.avgpool, resnet.fc
+        self.resnet = resnet = ResNet(config.backbone, norm_layer=ops.FrozenBatchNorm2d)
         for first in (resnet.layer2[0], resnet.layer3[0], resnet.layer4[0]):
             first.conv1.stride, first.conv2.stride = (2, 2), (1, 1)
         for block in (*resnet.layer3, *resnet.layer4):
@@ -68,7 +67,7 @@ class ResNetPyramid(nn.Module):
 
     def pyramid(self, images: Tensor) -> list[Tensor]:
         """At strides 8, 16, 32 and 64."""
-        pairs = zip(self.laterals, resnet_stages(self.resnet, images), strict=True)
+        pairs = zip(self.laterals, self.resnet(images), strict=True)
         levels = [lateral(features) for lateral, features in pairs]
         for level in (1, 0):
             levels[level] = levels[level] + functional.interpolate(levels[level + 1], levels[level].shape[2:])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
 
@@ -17,11 +18,19 @@ def normed(conv: Any, norm: Any, features: Tensor) -> Tensor:
     return conv._conv_forward(features, conv.weight * scale[:, None, None, None], norm.bias + scale * shift)
 
 
-def resnet_stages(resnet: Any, images: Tensor) -> list[Tensor]:
-    """The outputs of the last three stages of one of torchvision's ResNets."""
-    stem = resnet.maxpool(normed(resnet.conv1, resnet.bn1, images)).relu_()
-    second = _stage(resnet.layer2, _stage(resnet.layer1, stem))
-    return [second, third := _stage(resnet.layer3, second), _stage(resnet.layer4, third)]
+class ResNet(nn.Module):
+    """One of torchvision's, under its parameter names. It gives the outputs of its last three stages."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        super().__init__()
+        whole = models.get_model(name, **options)
+        self.conv1, self.bn1, self.maxpool = whole.conv1, whole.bn1, whole.maxpool
+        self.layer1, self.layer2, self.layer3, self.layer4 = whole.layer1, whole.layer2, whole.layer3, whole.layer4
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        stem = self.maxpool(normed(self.conv1, self.bn1, images)).relu_()
+        second = _stage(self.layer2, _stage(self.layer1, stem))
+        return [second, third := _stage(self.layer3, second), _stage(self.layer4, third)]
 
 
 def _stage(blocks: Any, features: Tensor) -> Tensor:
