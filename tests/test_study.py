@@ -57,7 +57,8 @@ def test_each_head_runs_through_a_study(head, figure, drives, drawn_drive, held_
     runs = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "out/runs").glob("*.json")}
     assert {run["steps"] for run in runs.values()} == {1} and len(runs) == 12
     assert [len(runs[f"{arm}-2"]["data"]) for arm in own["arms"]] == [1, 1, 2, 2]
-    assert runs["resampled-0"]["favoured"] == ["car", "night"] and figure in (tmp_path / "out/report.html").read_text()
+    assert runs["resampled-0"]["favoured"] == runs["verified-0"]["favoured"] == ["car", "night"]
+    assert not runs["real-0"]["favoured"] and figure in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_difference_is_from_the_better_control_and_allows_for_seeds_and_clips():

@@ -76,7 +76,7 @@ def head(name, data, what):
             Observation.of(scene, beams=[Beams.towards(sensing.returns(scene)[0], scene)] * 7)
             for scene in clip.frames[:2]
         )
-        states = model.predict([first])[1]
+        states = model.requires_grad_(False).predict([first])[1]  # or the counter fails on views of weights
         return timed(action := lambda: model.predict([second], states)) | {"gflop": gflop(action)}
     example = Example(clip[1], clip.frames[:1], future=clip.frames[2:][: model.future])
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-5, fused=True)

@@ -8,9 +8,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from magicbev.heads.bevformer.config import EncoderConfig
-from magicbev.heads.layers.deformable import as_image, cell_centres
+from magicbev.heads.layers.deformable import cell_centres, weighted_readings
 
-_MOST_STEPS, _READINGS = 256, 2**19
+_MOST_STEPS, _CPU_READINGS, _GPU_READINGS = 256, 2**16, 2**21
 
 
 class LatentRendering(nn.Module):
@@ -30,29 +30,31 @@ class LatentRendering(nn.Module):
         centres = 2 * cell_centres(side, tokens.device) - 1
         steps = min(_MOST_STEPS, math.ceil(side / math.sqrt(2) / self.step))
         distances = (torch.arange(steps, device=tokens.device) + 0.5) * (2 * self.step / side)
-        chunks, logits = centres.split(_READINGS // steps), self.occupancy(tokens).float()
-        passes = [checkpoint(_passing, as_image(logits), each, distances, use_reentrant=False) for each in chunks]
+        chunks = centres.split((_CPU_READINGS if tokens.is_cpu else _GPU_READINGS) // steps)
+        logits = self.occupancy(tokens).float()
+        passes = [checkpoint(_passing, -logits, each, distances, use_reentrant=False) for each in chunks]
         ends = logits.sigmoid() * torch.cat(passes)
-        maps = as_image(torch.cat([ends, self.reduce(tokens).float()], dim=1))
+        maps = torch.cat([ends, self.reduce(tokens).float()], dim=1)
         means = torch.cat([checkpoint(_ray_means, maps, each, distances, use_reentrant=False) for each in chunks])
         rendered = (self.expand(means).unflatten(1, (ends.shape[1], -1)) * ends[..., None]).flatten(1)
         return tokens + rendered if self.residual else rendered
 
 
 def _along(maps: Tensor, centres: Tensor, distances: Tensor) -> tuple[Tensor, Tensor]:
-    """Readings (C, cells, steps) along each cell's ray, and their places."""
-    places = functional.normalize(centres, dim=1)[:, None] * distances[:, None]
-    return functional.grid_sample(maps.contiguous(), places[None], align_corners=False)[0], places
+    """Readings (cells, steps, C) of maps (N, C) along each cell's ray, and their places."""
+    places, side = functional.normalize(centres, dim=1)[:, None] * distances[:, None], math.isqrt(len(maps))
+    shares = (places[:, :, None, None] + 1) / 2
+    return weighted_readings(maps[:, None], [(side, side)], shares, torch.ones_like(shares[..., 0])), places
 
 
 def _passing(logits: Tensor, centres: Tensor, distances: Tensor) -> Tensor:
-    """(cells, groups) the chance that a ray gets as far as its cell."""
-    nearer = distances < centres.norm(dim=1, keepdim=True)
-    return (functional.logsigmoid(-_along(logits, centres, distances)[0]) * nearer).sum(dim=-1).exp().T
+    """(cells, groups) the chance that a ray gets as far as its cell, from the logits of being free."""
+    nearer = (distances < centres.norm(dim=1, keepdim=True))[..., None]
+    return functional.logsigmoid(_along(logits, centres, distances)[0]).mul(nearer).sum(dim=1).exp()
 
 
 def _ray_means(maps: Tensor, centres: Tensor, distances: Tensor) -> Tensor:
     readings, places = _along(maps, centres, distances)
-    ends, features = readings.chunk(2)
-    ends = ends * (places.abs() < 1).all(dim=-1)
-    return ((ends * features).sum(dim=-1) / (ends.sum(dim=-1) + 1e-3)).T
+    ends, features = readings.chunk(2, dim=-1)
+    ends = ends * (places.abs() < 1).all(dim=-1, keepdim=True)
+    return (ends * features).sum(dim=1) / (ends.sum(dim=1) + 1e-3)
