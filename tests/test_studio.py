@@ -105,7 +105,10 @@ def test_edit_generate_compare_play_and_download(page):
     np.testing.assert_allclose(scene.boxes.centers[[0, 2], :2], [[15, -3.5], [8, 7]], atol=0.3)
     assert len(zipfile.ZipFile(downloaded(page, "Download the images")).namelist()) == 6
     page.get_by_role("tab", name="Clip").click()
-    page.get_by_label("range slider for Frames").press("Home")
+    for _ in range(3):  # Gradio undoes a change that is made in the instant after a tab opens
+        page.get_by_label("range slider for Frames").press("Home")
+        page.wait_for_timeout(700)
+    expect(page.get_by_label("number input for Frames")).to_have_value("2")
     page.get_by_role("button", name="Generate a clip").click()
     page.wait_for_function("document.querySelector('#clip video')?.currentTime > 0", timeout=60_000)
     assert page.evaluate("document.querySelector('#clip video').duration") == 1  # two frames
