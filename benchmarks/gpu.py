@@ -7,17 +7,16 @@ The options are run.py's. Every check runs even if one fails, and the exit statu
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
+from speed.measuring import timed
 
 from magicbev import MagicBEVPipeline, MagicBEVVideoPipeline, load_head
 from magicbev.data import simulator
@@ -47,12 +46,7 @@ def within(difference, limit):
 
 
 def median_seconds(action):
-    times = []
-    for _ in range(4):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return f"{statistics.median(times[1:]):.3f} s, after {times[0]:.1f} s the first time"
+    return "{seconds:.3f} s, after {first:.1f} s the first time".format(**timed(action))
 
 
 def check_rendering():
